@@ -1,0 +1,1 @@
+"""The learner. Nothing here knows of SB3 or Gymnasium."""

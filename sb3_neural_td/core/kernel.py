@@ -1,0 +1,199 @@
+"""
+The per-sample update of Algorithm 1 and the network's output, compiled.
+
+Weights have shape (blocks * d, 64): row ``block * d + i`` holds input i's weights into 64 neurons. ``signs`` has shape
+(blocks, 64) and holds b / sqrt(m). An input is a row of ``values`` and a row of ``columns``. The last values belong to
+the inputs that ``columns`` names, the others to inputs 0, 1, 2 and so on, so the zeros of a one-hot input cost nothing.
+An input may be named in only one position of ``columns``.
+"""
+
+import numba
+import numpy as np
+
+from sb3_neural_td.core.simd import LANES, compiled, load, prefetch, splat, store, total, where_positive
+
+_inlined = numba.njit(inline="always")
+_LOOK_AHEAD = 4
+
+
+@_inlined
+def _activations(weights: np.ndarray, base: int, values: np.ndarray, columns: np.ndarray, row: int) -> np.ndarray:
+    """W_j · x for the block of neurons whose weights start at ``base``."""
+    dense = values.shape[1] - columns.shape[1]
+    z = splat(0)
+    for i in range(dense):
+        z = z + splat(values[row, i]) * load(weights, base + i)
+    for i in range(columns.shape[1]):
+        z = z + splat(values[row, dense + i]) * load(weights, base + columns[row, i])
+    return z
+
+
+@_inlined
+def _step(
+    weights: np.ndarray, base: int, values: np.ndarray, columns: np.ndarray, row: int, gain: np.ndarray, following: int
+) -> np.ndarray:
+    """W_j += gain_j x for a block of neurons. Returns their new activations at row ``following``, from the same pass."""
+    dense = values.shape[1] - columns.shape[1]
+    z = splat(0)
+    for i in range(dense):
+        w = load(weights, base + i) + splat(values[row, i]) * gain
+        store(weights, base + i, w)
+        z = z + splat(values[following, i]) * w
+    for i in range(columns.shape[1]):
+        at = base + columns[row, i]
+        store(weights, at, load(weights, at) + splat(values[row, dense + i]) * gain)
+        z = z + splat(values[following, dense + i]) * load(weights, base + columns[following, i])
+    return z
+
+
+@compiled
+def outputs(weights: np.ndarray, signs: np.ndarray, values: np.ndarray, columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Q(x; W) = m^(-1/2) Σ_j b_j relu(W_j · x) at each of ``rows``."""
+    d = len(weights) // len(signs)
+    result = np.empty(len(rows), np.float32)
+    for i, row in enumerate(rows):
+        q = splat(0)
+        for block in range(len(signs)):
+            z = _activations(weights, block * d, values, columns, row)
+            q = q + where_positive(z, load(signs, block)) * z
+        result[i] = total(q)
+    return result
+
+
+@compiled
+def backup(scores: np.ndarray, probabilities: np.ndarray, beta: float) -> float:
+    """
+    The value of a state from the scores of its candidate actions.
+
+    Their expectation if ``probabilities`` is not empty, else their maximum for β = inf, else log Σ exp(β Q) / β.
+    """
+    best, summed = scores[0], 0.0
+    if len(probabilities):
+        for k in range(len(scores)):
+            summed += probabilities[k] * scores[k]
+        return summed
+    for score in scores:
+        best = max(best, score)
+    if beta == np.inf:
+        return best
+    for score in scores:
+        summed += np.exp(beta * (score - best))
+    return best + np.log(summed) / beta
+
+
+@compiled
+def backups(scores: np.ndarray, probabilities: np.ndarray, beta: float) -> np.ndarray:
+    """``backup`` of each row."""
+    result = np.empty(len(scores))
+    for row in range(len(scores)):
+        result[row] = backup(scores[row], probabilities[row], beta)
+    return result
+
+
+@compiled
+def td_updates(
+    live: np.ndarray,
+    initial: np.ndarray,
+    average: np.ndarray,
+    signs: np.ndarray,
+    values: np.ndarray,
+    columns: np.ndarray,
+    rewards: np.ndarray,
+    discounts: np.ndarray,
+    next_rows: np.ndarray,
+    probabilities: np.ndarray,
+    beta: float,
+    order: np.ndarray,
+    step_size: float,
+    radius: float,
+    largest: float,
+    period: int,
+    rates: np.ndarray,
+) -> int:
+    """
+    Make one TD update for each row in ``order``, changing ``live`` and ``average`` in place.
+
+    A row's target is its reward plus its discount times the ``backup`` of the live outputs at its ``next_rows``.
+    Each visit to a block of neurons finishes the previous row's update and starts this row's, so the weights cross
+    the processor's cache once a row.
+
+    :param largest: A bound on |Q| inside the ball. Outputs are cut there, so that too long a step cannot overflow
+        between two projections.
+    :param period: Project and average after every so many updates, and after the last. 1 is Algorithm 1.
+    :param rates: For each projection, the share of the way that the average moves to the live weights
+    :return: How many projections found the weights outside the ball
+    """
+    blocks, d = len(signs), len(live) // len(signs)
+    gradient = np.zeros((blocks, LANES), np.float32)  # row j of ∇Q is gradient[j] times x
+    next_sums = np.zeros((next_rows.shape[1], LANES), np.float32)
+    scores = np.zeros(next_rows.shape[1], np.float32)
+    previous, move, shrink = order[0], 0.0, 1.0
+    due, n_projections, n_bound, countdown = False, 0, 0, period
+
+    for t in range(len(order) + 1):
+        row = order[min(t, len(order) - 1)]  # the extra turn only finishes the last update
+        ahead = order[min(t + _LOOK_AHEAD, len(order) - 1)]
+        prefetch(values, ahead)
+        prefetch(values, ahead + 1)
+        prefetch(columns, ahead)
+        prefetch(rewards, ahead)
+        prefetch(discounts, ahead)
+        n_next = next_rows.shape[1] if discounts[row] != 0 else 0
+        if n_next:
+            prefetch(values, next_rows[ahead, 0])
+            prefetch(next_rows, order[min(t + 2 * _LOOK_AHEAD, len(order) - 1)])
+        countdown -= 1
+        measure = countdown == 0 or t == len(order) - 1
+        q = splat(0)
+        distance = along = slope = 0.0
+
+        for block in range(blocks):
+            base = block * d
+            z = _step(live, base, values, columns, previous, splat(move) * load(gradient, block), row)
+            if due:
+                rate = splat(rates[n_projections])
+                for at in range(base, base + d):
+                    w, mean = load(live, at), load(average, at)
+                    if shrink < 1:
+                        w = load(initial, at) + splat(shrink) * (w - load(initial, at))
+                        store(live, at, w)
+                    store(average, at, mean + rate * (w - mean))
+                if shrink < 1:
+                    z = _activations(live, base, values, columns, row)
+
+            gate = where_positive(z, load(signs, block))
+            store(gradient, block, gate)
+            q = q + gate * z
+            for k in range(n_next):
+                next_z = _activations(live, base, values, columns, next_rows[row, k])
+                partial = where_positive(next_z, load(signs, block)) * next_z
+                store(next_sums, k, partial + load(next_sums, k) if block else partial)
+
+            if measure:
+                squares = splat(0)
+                for at in range(base, base + d):
+                    offset = load(live, at) - load(initial, at)
+                    squares = squares + offset * offset
+                distance += total(squares)
+                along += total(gate * (z - _activations(initial, base, values, columns, row)))
+                slope += total(gate * gate)
+
+        n_projections += due
+        target = rewards[row]
+        if n_next:
+            for k in range(n_next):
+                scores[k] = min(max(total(load(next_sums, k)), -largest), largest)
+            target += np.float32(discounts[row] * (scores[0] if n_next == 1 else backup(scores, probabilities[row], beta)))
+        previous, move = row, step_size * (target - min(max(total(q), -largest), largest))
+
+        due = measure and t < len(order)
+        if due:
+            # ‖W + move ∇Q - W(0)‖², expanded so that it is known before the step is taken.
+            length = 0.0
+            for i in range(values.shape[1]):
+                length += values[row, i] ** 2
+            distance += 2 * move * along + move**2 * slope * length
+            shrink = radius / np.sqrt(distance) if distance > radius**2 else 1.0
+            n_bound += shrink < 1
+            countdown = period
+    return n_bound

@@ -1,0 +1,130 @@
+"""The mini-batch update in torch: any depth, device or feature extractor, with the same projection and averaging."""
+
+import numpy as np
+import torch as th
+from torch import nn
+from torch.optim.adam import adam
+
+from sb3_neural_td.core.kernel import backups
+from sb3_neural_td.core.network import Network, first_layer
+from sb3_neural_td.core.problem import Inputs, Problem
+
+
+class DeepNetwork(Network):
+    """
+    ReLU layers under the fixed output m^(-1/2) b, with one ball a layer. One layer is the paper's network.
+
+    :param layers: The initial weights, (d, m) and then (m, m) each
+    :param signs: (m,) b
+    :param adaptive: Adam steps, or the paper's plain ones
+    :param gain: A factor on the inputs
+    :param extractors: A module for each stack of images. Their features enter through the last rows of the first layer.
+        Their parameters become weights of this network.
+    """
+
+    moments: th.Tensor
+    n_steps: th.Tensor
+
+    def __init__(
+        self,
+        layers: list[th.Tensor],
+        signs: th.Tensor,
+        step_size: float,
+        radius: float,
+        batch_size: int = 256,
+        adaptive: bool = True,
+        gain: float = 1.0,
+        extractors: tuple[nn.Module, ...] = (),
+    ) -> None:
+        parameters = [dict(extractor.named_parameters()) for extractor in extractors]
+        tensors = [tensor.detach() for named in parameters for tensor in named.values()] + layers
+        super().__init__(th.cat([tensor.flatten() for tensor in tensors]), signs / len(signs) ** 0.5, step_size, radius)
+        self.shapes, self.names = [tensor.shape for tensor in tensors], [list(named) for named in parameters]
+        self.batch_size, self.adaptive, self.gain = batch_size, adaptive, gain
+        self.register_buffer("moments", self.initial.new_zeros(2, len(self.initial)))
+        self.register_buffer("n_steps", th.zeros(()))
+        self.extractors = nn.ModuleList(extractors).eval()
+        for module in self.extractors.modules():
+            for name, _ in list(module.named_parameters(recurse=False)):
+                delattr(module, name)
+                module.register_buffer(name, th.empty(0), persistent=False)
+
+    def train(self, mode: bool = True) -> "DeepNetwork":
+        """The extractors stay in evaluation mode, so that a value never depends on the rest of its batch."""
+        self.training = mode
+        return self
+
+    def reset(self) -> None:
+        super().reset()
+        self.moments.zero_()
+        self.n_steps.zero_()
+
+    def balls(self, weights: th.Tensor) -> list[th.Tensor]:
+        parts = weights.split([shape.numel() for shape in self.shapes])
+        return [part.view(shape) for part, shape in zip(parts, self.shapes, strict=True)]
+
+    def forward(self, inputs: Inputs, weights: th.Tensor | None = None) -> th.Tensor:
+        tensors = iter(self.balls(self.average if weights is None else weights))
+        features = [
+            th.func.functional_call(extractor, {name: next(tensors) for name in names}, _as_float(images))
+            for extractor, names, images in zip(self.extractors, self.names, inputs.images, strict=True)
+        ]
+        first, *hidden = tensors
+        z = first_layer(first, inputs.values * self.gain, inputs.columns)
+        if features:
+            joined = th.cat(features, 1)
+            z = z + (joined @ first[-joined.shape[1] :])[inputs.frames]
+        for layer in hidden:
+            z = z.relu() @ layer
+        return z.relu() @ self.signs
+
+    def _tensor(self, array: np.ndarray) -> th.Tensor:
+        return th.as_tensor(array, device=self.live.device)
+
+    def _gather(self, inputs: Inputs, rows: np.ndarray) -> Inputs:
+        batch = Inputs(self._tensor(inputs.values[rows]), self._tensor(inputs.columns[rows]))
+        if not inputs.images:
+            return batch
+        used, frames = np.unique(inputs.frames[rows], return_inverse=True)
+        return batch._replace(images=tuple(self._tensor(stack[used]) for stack in inputs.images), frames=self._tensor(frames))
+
+    @th.no_grad()
+    def outputs(self, inputs: Inputs, rows: np.ndarray, weights: th.Tensor | None = None) -> np.ndarray:
+        size = 256 if inputs.images else 1024
+        parts = [self(self._gather(inputs, rows[at : at + size]), weights) for at in range(0, len(rows), size)]
+        return th.cat(parts).cpu().numpy()
+
+    def learn(self, problem: Problem, order: np.ndarray, beta: float, horizon: float) -> float:
+        batches = np.array_split(order, -(-len(order) // self.batch_size))
+        return float(np.mean([self.step(problem, rows, beta, len(rows) / (len(rows) + horizon)) for rows in batches]))
+
+    def step(self, problem: Problem, rows: np.ndarray, beta: float, rate: float, shares: np.ndarray | None = None) -> bool:
+        """
+        One update along the mean of δ∇Q over ``rows``, then the projection and the average.
+
+        :param rate: The share of the way that the average moves to the live weights
+        :param shares: The rows' weights in that mean, equal by default
+        :return: Whether a ball bound
+        """
+        targets, bootstraps = problem.targets[rows], np.flatnonzero(problem.live_discounts[rows])
+        if len(live_rows := rows[bootstraps]):
+            scores = self.outputs(problem.inputs, problem.next_rows[live_rows].ravel(), self.live).reshape(len(live_rows), -1)
+            targets[bootstraps] += problem.live_discounts[live_rows] * backups(scores, problem.probabilities[live_rows], beta)
+        with th.enable_grad():
+            weights = self.live.detach().requires_grad_()
+            q = self(self._gather(problem.inputs, rows), weights)
+            errors = (q.detach() - self._tensor(targets)) * (1 / len(rows) if shares is None else self._tensor(shares))
+            (gradient,) = th.autograd.grad(q, weights, errors.to(q.dtype))
+        if self.adaptive:
+            state = ([self.moments[0]], [self.moments[1]], [], [self.n_steps])
+            settings = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "lr": self.step_size}
+            adam([self.live], [gradient], *state, fused=True, amsgrad=False, maximize=False, **settings)  # type: ignore[arg-type]
+        else:
+            self.live.sub_(gradient, alpha=self.step_size)
+        bound = self.project(self.live)
+        self.average.lerp_(self.live, rate)
+        return bound
+
+
+def _as_float(images: th.Tensor) -> th.Tensor:
+    return images / 255 if images.dtype == th.uint8 else images.float()

@@ -1,0 +1,138 @@
+"""The paper's network, trained one row at a time by the compiled kernel."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_neural_td.core import kernel
+from sb3_neural_td.core.problem import Inputs, Problem
+from sb3_neural_td.core.simd import LANES
+
+#: Weights visited in one call of the kernel. Between calls, Python can see Ctrl-C.
+WORK_PER_CALL = 2**29
+
+
+class Network(nn.Module, ABC):
+    """
+    Three sets of weights: the ``initial`` ones, the ``live`` ones that learn in a ball around them, and their ``average``.
+
+    They are buffers, so they are saved and moved with a policy but no optimizer of the policy sees them.
+    """
+
+    initial: th.Tensor
+    live: th.Tensor
+    average: th.Tensor
+    signs: th.Tensor
+
+    def __init__(self, weights: th.Tensor, signs: th.Tensor, step_size: float, radius: float) -> None:
+        super().__init__()
+        self.step_size, self.radius = float(step_size), float(radius)
+        for name in ("initial", "live", "average"):
+            self.register_buffer(name, weights.clone(memory_format=th.contiguous_format))
+        self.register_buffer("signs", signs.contiguous())
+
+    def reset(self) -> None:
+        self.live.copy_(self.initial)
+        self.average.copy_(self.initial)
+
+    @abstractmethod
+    def balls(self, weights: th.Tensor) -> list[th.Tensor]:
+        """Views of ``weights``, one for each ball. The output is proportional to the last."""
+
+    @abstractmethod
+    def outputs(self, inputs: Inputs, rows: np.ndarray) -> np.ndarray:
+        """The averaged network at some rows of a NumPy table."""
+
+    @abstractmethod
+    def learn(self, problem: Problem, order: np.ndarray, beta: float, horizon: float) -> float:
+        """
+        Make one TD update for each row in ``order``.
+
+        :param horizon: About how many updates the average remembers
+        :return: The share of projections that found the weights outside a ball
+        """
+
+    def distance(self) -> float:
+        """The largest distance of the averaged weights from the centre of their ball."""
+        return max(float(offset.norm()) for offset in self.balls(self.average - self.initial))
+
+    def project(self, weights: th.Tensor) -> bool:
+        """Move ``weights`` to the nearest point of each ball; return whether they were outside one."""
+        bound = False
+        for part, centre in zip(self.balls(weights), self.balls(self.initial), strict=True):
+            if (distance := float(th.dist(part, centre))) > self.radius:
+                part.lerp_(centre, 1 - self.radius / distance)
+                bound = True
+        return bound
+
+    def multiply_output(self, factor: float) -> None:
+        """Exact while the result stays in the ball, because relu(c z) = c relu(z)."""
+        for weights in (self.live, self.average):
+            self.balls(weights)[-1].mul_(factor)
+            self.project(weights)
+
+
+def first_layer(weights: th.Tensor, values: th.Tensor, columns: th.Tensor) -> th.Tensor:
+    """x W for (d, m) weights and inputs laid out as in ``Inputs``."""
+    dense = values.shape[1] - columns.shape[1]
+    z = values[:, :dense] @ weights[:dense]
+    for i in range(columns.shape[1]):
+        z = z + values[:, dense + i, None] * nn.functional.embedding(columns[:, i], weights)
+    return z
+
+
+class WideNetwork(Network):
+    """
+    Q(x; W) = m^(-1/2) Σ_j b_j relu(W_j · x).
+
+    :param weights: (d, m) W(0)
+    :param signs: (m,) b
+    :param period: Updates between two projections
+    """
+
+    def __init__(self, weights: th.Tensor, signs: th.Tensor, step_size: float, radius: float, period: int) -> None:
+        d, m = weights.shape
+        padding = (0, -m % LANES)  # neurons with b = 0 neither count nor learn
+        blocks = nn.functional.pad(weights.float(), padding).reshape(d, -1, LANES).transpose(0, 1).reshape(-1, LANES)
+        super().__init__(blocks, nn.functional.pad(signs.float() / m**0.5, padding).reshape(-1, LANES), step_size, radius)
+        self.width, self.period = m, period
+        self.largest = float(weights.norm()) + self.radius
+
+    def matrix(self) -> th.Tensor:
+        """The averaged weights, (d, m)."""
+        blocks = self.average.reshape(self.signs.shape[0], -1, LANES)
+        return blocks.transpose(0, 1).flatten(1)[:, : self.width]
+
+    def balls(self, weights: th.Tensor) -> list[th.Tensor]:
+        return [weights]
+
+    def forward(self, inputs: Inputs) -> th.Tensor:
+        return first_layer(self.matrix(), inputs.values, inputs.columns).relu() @ self.signs.flatten()[: self.width]
+
+    def _rows_per_call(self, inputs: Inputs) -> int:
+        return self.period * max(1, WORK_PER_CALL // (self.period * self.width * max(inputs.values.shape[1], 8)))
+
+    def outputs(self, inputs: Inputs, rows: np.ndarray) -> np.ndarray:
+        arguments = (self.average.cpu().numpy(), self.signs.cpu().numpy(), inputs.values, inputs.columns)
+        rows, size = rows.astype(np.int32, copy=False), self._rows_per_call(inputs)
+        return np.concatenate([kernel.outputs(*arguments, rows[at : at + size]) for at in range(0, len(rows), size)])
+
+    def learn(self, problem: Problem, order: np.ndarray, beta: float, horizon: float) -> float:
+        rates = np.full(-(-len(order) // self.period), self.period / (self.period + horizon))
+        return self.run(problem, order, beta, rates)
+
+    def run(self, problem: Problem, order: np.ndarray, beta: float, rates: np.ndarray, largest: float = 0.0) -> float:
+        """``learn`` with a rate of averaging for each projection. ``largest`` raises the kernel's bound on |Q|."""
+        # The kernel runs on the CPU wherever the module is. There, these are the buffers themselves.
+        live, initial, average, signs = (tensor.cpu() for tensor in (self.live, self.initial, self.average, self.signs))
+        arrays = (live.numpy(), initial.numpy(), average.numpy(), signs.numpy(), *problem.inputs[:2])
+        arrays += (problem.targets, problem.live_discounts, problem.next_rows, problem.probabilities)
+        settings = (self.step_size, self.radius, max(self.largest, largest), self.period)
+        order, size, n_bound = order.astype(np.int32, copy=False), self._rows_per_call(problem.inputs), 0
+        for at in range(0, len(order), size):
+            n_bound += kernel.td_updates(*arrays, float(beta), order[at : at + size], *settings, rates[at // self.period :])
+        self.live.copy_(live)
+        self.average.copy_(average)
+        return n_bound / len(rates)

@@ -1,0 +1,86 @@
+"""What the learner is given: a table of inputs, and transitions that point into it."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sb3_neural_td.core.simd import compiled
+
+
+class Inputs(NamedTuple):
+    """
+    A table of network inputs, in NumPy arrays or in tensors.
+
+    :param values: (n, k) numbers. The last c of a row belong to the inputs that ``columns`` names.
+    :param columns: (n, c) which one-hot inputs are on
+    :param images: Stacks of channel-first images, in their own dtype
+    :param frames: (n,) each row's place in those stacks, so that the actions of a state share its image
+    """
+
+    values: Any
+    columns: Any
+    images: tuple[Any, ...] = ()
+    frames: Any = None
+
+
+@dataclass
+class Problem:
+    """
+    n transitions, in the caller's units. Transition i starts at row i of ``inputs``.
+
+    :param discounts: (n,) γ, or 0 where the episode terminated
+    :param next_rows: (n, K) the rows of ``inputs`` that hold s' with each candidate a'
+    :param probabilities: (n, K) the candidates' probabilities, or (n, 0) to back up by ``beta``
+    :param successors: (n,) the transition that starts where this one ends, or -1
+    :param beta: inf for the best candidate, else the β of a soft maximum
+    """
+
+    inputs: Inputs
+    rewards: np.ndarray
+    discounts: np.ndarray
+    next_rows: np.ndarray
+    probabilities: np.ndarray
+    successors: np.ndarray
+    beta: float = np.inf
+    #: The latest λ-returns, in the caller's units
+    returns: np.ndarray = field(init=False)
+    #: In the network's units, a row is trained toward ``targets + live_discounts * (backup of the live weights)``
+    targets: np.ndarray = field(init=False)
+    live_discounts: np.ndarray = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.returns = np.zeros(len(self.rewards))
+        self.targets, self.live_discounts = np.zeros((2, len(self.rewards)), np.float32)
+
+    @classmethod
+    def regression(cls, inputs: Inputs, targets: np.ndarray) -> "Problem":
+        """Transitions that end at once, so that their values are their rewards."""
+        n = len(targets)
+        return cls(inputs, targets, np.zeros(n), np.zeros((n, 1), np.int32), np.zeros((n, 0), np.float32), np.full(n, -1))
+
+
+@compiled
+def lambda_returns(
+    returns: np.ndarray,
+    rows: np.ndarray,
+    one_step: np.ndarray,
+    successor_values: np.ndarray,
+    discounts: np.ndarray,
+    successors: np.ndarray,
+    td_lambda: float,
+) -> None:
+    """
+    Write G_i = r_i + γ_i V(s'_i) + γ_i λ (G_j - Q(x_j)) into ``returns``, where j is the successor of i.
+
+    The last term is 0 without a successor. With V(s') = Q(x_j) this is the usual λ-return (Sutton and Barto, 12.10).
+
+    :param rows: The transitions to compute, oldest first. A successor outside them lends its stored return.
+    :param one_step: r + γ V(s') for each of ``rows``
+    :param successor_values: Q(x_j) for each of ``rows``
+    """
+    for at in range(len(rows) - 1, -1, -1):
+        row = rows[at]
+        returns[row] = one_step[at]
+        if successors[row] >= 0:
+            returns[row] += discounts[row] * td_lambda * (returns[successors[row]] - successor_values[at])

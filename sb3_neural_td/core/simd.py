@@ -1,0 +1,137 @@
+"""
+A vector of 64 floats for Numba.
+
+Left to itself, the compiler keeps a layer's running sums in memory. An explicit vector type keeps them in registers,
+and LLVM splits it into whatever the processor has (four AVX-512 registers, eight AVX2, sixteen NEON).
+
+Numba's disk cache does not notice edits to this file: after one, touch ``kernel.py``.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 64
+_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_INT = ir.IntType(32)
+
+
+def compiled(function: Callable[..., Any]) -> Any:
+    """Compile on first use, without the GIL, and cache on disk where some cache folder is writable."""
+    try:
+        return numba.njit(function, nogil=True, error_model="numpy", cache=True)
+    except RuntimeError:
+        return numba.njit(function, nogil=True, error_model="numpy")
+
+
+class _Lanes(types.Type):
+    pass
+
+
+_lanes = _Lanes("lanes")
+
+
+@register_model(_Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _VECTOR)
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any, checked: bool = True) -> Any:
+    """Address of ``array[row, 0]``, where the array and the row are the first two arguments."""
+    kind = signature.args[0]
+    array = context.make_array(kind)(context, builder, args[0])
+    index = [context.cast(builder, args[1], signature.args[1], types.intp)]
+    index += [context.get_constant(types.intp, 0)] * (kind.ndim - 1)
+    return cgutils.get_item_pointer(context, builder, kind, array, index, boundscheck=checked and context.enable_boundscheck)
+
+
+def _vector_address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.bitcast(_address(context, builder, signature, args), _VECTOR.as_pointer())
+
+
+@intrinsic
+def load(_: Any, array: Any, row: Any) -> Any:
+    """``array[row]`` of a float32 array with 64 columns."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_vector_address(context, builder, signature, args), typ=_VECTOR, align=4)
+
+    return _lanes(array, row), generate
+
+
+@intrinsic
+def store(_: Any, array: Any, row: Any, vector: Any) -> Any:
+    """``array[row] = vector``."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _vector_address(context, builder, signature, args), align=4)
+
+    return types.void(array, row, vector), generate
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, row: Any) -> Any:
+    """Start moving ``array[row]`` into the processor's cache."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(_address(context, builder, signature, args, checked=False), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), [address, *map(_INT, (0, 3, 1))])
+
+    return types.void(array, row), generate
+
+
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    """A vector of copies of one number."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first = builder.insert_element(_VECTOR(None), context.cast(builder, args[0], value, types.float32), _INT(0))
+        return builder.shuffle_vector(first, first, ir.VectorType(_INT, LANES)(None))
+
+    return _lanes(value), generate
+
+
+@intrinsic
+def where_positive(_: Any, gate: Any, vector: Any) -> Any:
+    """``vector`` in the lanes where ``gate`` > 0, and 0 in the others."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", args[0], _VECTOR(None)), args[1], _VECTOR(None))
+
+    return _lanes(gate, vector), generate
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    """The sum of the lanes, by adding halves."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value = args[0]
+        while (half := value.type.count // 2) > 0:
+            masks = (ir.VectorType(_INT, half)(list(range(start, start + half))) for start in (0, half))
+            value = builder.fadd(*(builder.shuffle_vector(value, value, mask) for mask in masks))
+        return builder.extract_element(value, _INT(0))
+
+    return types.float32(vector), generate
+
+
+def _define(symbol: Callable[..., Any], instruction: str) -> None:
+    @intrinsic
+    def apply(_: Any, left: Any, right: Any) -> Any:
+        # "contract" lets a product and a sum become one fused instruction.
+        return _lanes(left, right), lambda _, builder, __, args: getattr(builder, instruction)(*args, flags=["contract"])
+
+    overload(symbol)(lambda left, right: (lambda left, right: apply(left, right)) if left == right == _lanes else None)
+
+
+_define(operator.add, "fadd")
+_define(operator.sub, "fsub")
+_define(operator.mul, "fmul")

@@ -1,0 +1,217 @@
+"""The one class that users hold."""
+
+import os
+import zipfile
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import nn
+
+from sb3_neural_td.core.learner import Learner, Report
+from sb3_neural_td.core.options import Options, checked, make_network
+from sb3_neural_td.core.problem import Inputs, lambda_returns
+from sb3_neural_td.data.arrays import leaves, take
+from sb3_neural_td.data.encoder import Encoder, count_numbers
+from sb3_neural_td.data.extractor import SmallCNN
+from sb3_neural_td.data.files import FORMAT_VERSION, atomic_write, check_version, reading
+from sb3_neural_td.data.policies import BatchPolicy, seeded
+from sb3_neural_td.data.spaces import SIMPLE, arrange, describe, is_image, read, rebuild, subspaces
+from sb3_neural_td.data.table import Rows, check_rows, tabulate
+from sb3_neural_td.data.transitions import Transitions
+from sb3_neural_td.stream import Stream
+
+
+class NeuralTDCritic(nn.Module):
+    """
+    A value function learned by Neural TD (Cai, Yang, Lee and Wang 2019, https://arxiv.org/abs/1905.10027).
+
+    It takes and gives the caller's units, and it has no parameters for an optimizer: ``fit`` and ``update`` train it.
+
+    :param observation_space: Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them
+    :param action_space: Discrete, Box, MultiDiscrete or MultiBinary for Q(s, a); None for V(s)
+    :param gamma: The discount. 1 needs episodes that terminate.
+    :param seed: Seeds the initial weights and the order of updates. Global random state is never used.
+    :param observation_keys: The keys of a Dict observation to read; all by default
+    :param features_extractor_class: For images: an SB3 feature extractor, which the critic trains with its own weights
+    :param features_extractor_kwargs: Its arguments
+    :param options: ``width``, ``depth``, ``radius``, ``step_size``, ``td_lambda``, ``averaging``, ``tolerance``,
+        ``max_updates``, ``updates_per_step``, ``window``, ``batch_size``, ``fourier_features``; see docs/options.md
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space | None = None,
+        gamma: float = 0.99,
+        seed: int | None = None,
+        *,
+        observation_keys: Sequence[str] | None = None,
+        features_extractor_class: type[BaseFeaturesExtractor] = SmallCNN,
+        features_extractor_kwargs: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if action_space is not None and (not isinstance(action_space, SIMPLE) or is_image(action_space)):
+            raise ValueError(f"action_space must be a Discrete, Box, MultiDiscrete or MultiBinary space, got {action_space!r}")
+        if unknown := options.keys() - Options.__dataclass_fields__.keys():
+            raise ValueError(f"Unknown critic options {sorted(unknown)}; the options are {list(Options.__dataclass_fields__)}")
+        self.observation_space, self.action_space = _select(observation_space, observation_keys), action_space
+        self.gamma = checked("gamma", gamma)
+        seed = int(np.random.default_rng().integers(2**63)) if seed is None else checked("seed", seed)
+        observed = subspaces(self.observation_space)
+        self.options = Options(**options).completed(count_numbers(observed), any(map(is_image, observed)))
+        generator = th.Generator().manual_seed(seed)
+        self.encoder = Encoder(self.observation_space, action_space, self.options.fourier_features, generator)
+        extractors: tuple[Any, ...] = ()
+        if self.encoder.images:
+            with seeded(seed):
+                extractors = self.encoder.make_extractors(lambda s: features_extractor_class(s, **features_extractor_kwargs or {}))
+        self.extractor_name = features_extractor_class.__qualname__ if extractors else None
+        n_features = sum(extractor.features_dim for extractor in extractors)
+        sizes = (self.encoder.n_inputs + n_features, self.encoder.n_active + n_features)
+        self.learner = Learner(make_network(self.options, *sizes, extractors, generator), self.options, seed)
+        self.stream = Stream(self.encoder, self.learner)
+
+    def get_extra_state(self) -> th.Tensor:
+        return th.tensor([FORMAT_VERSION, self.gamma], dtype=th.float64)
+
+    def set_extra_state(self, state: Any) -> None:
+        check_version(int(state[0]), "The saved critic")
+        self.gamma = float(state[1])
+        self.stream = Stream(self.encoder, self.learner)  # the old window was encoded with other scales
+
+    def _check(self, data: Transitions, backup: str, temperature: float) -> Rows:
+        return check_rows(data, self.observation_space, self.action_space, checked("gamma", self.gamma), backup, temperature)
+
+    def fit(self, data: Transitions, backup: str = "policy", temperature: float = 1.0) -> Report:
+        """
+        Forget what was learned, and train on fixed data until the values have converged.
+
+        :param backup: "policy" evaluates the policy behind ``next_actions``. With Discrete actions, "greedy" is Q-learning
+            and "soft" is soft Q-learning.
+        :param temperature: 1/β of the soft backup, in reward units
+        """
+        rows = self._check(data, backup, temperature)
+        if rows.discounts.min() == 1:
+            raise ValueError("gamma = 1 needs episodes that end, but terminated is false in every row")
+        self.stream = Stream(self.encoder, self.learner)
+        self.encoder.fit(rows.parts)
+        return self.learner.fit(tabulate(rows, self.encoder))
+
+    def update(self, data: Transitions, backup: str = "policy", temperature: float = 1.0) -> Report:
+        """Learn from new rows and a window of recent ones, with work in proportion to the new. Arguments as for ``fit``."""
+        return self.stream.update(self._check(data, backup, temperature))
+
+    def _require_actions(self, actions: Any) -> None:
+        if (actions is None) != (self.action_space is None):
+            raise ValueError("This critic gives V(s): pass no actions" if actions is not None else "This critic gives Q(s, a): pass actions too")
+
+    def predict(self, observations: Any, actions: Any = None) -> np.ndarray:
+        """V(s) or Q(s, a) for one sample or a batch, shape (n,)."""
+        self._require_actions(actions)
+        parts = leaves(read(self.observation_space, observations, "observations"))
+        if self.action_space is not None:
+            parts.append(read(self.action_space, actions, "actions", bounded=True))
+            if len(parts[-1]) != len(parts[0]):
+                raise ValueError(f"actions has {len(parts[-1])} rows, but observations has {len(parts[0])}")
+        return self.values(parts)
+
+    def action_values(self, observations: Any) -> np.ndarray:
+        """Q(s, a) for every Discrete action, shape (n, number of actions)."""
+        if not isinstance(self.action_space, spaces.Discrete):
+            raise ValueError(f"action_values needs a Q critic with Discrete actions, got {self.action_space}")
+        parts, actions = leaves(read(self.observation_space, observations, "observations")), np.arange(self.action_space.n)
+        n = len(parts[0])
+        parts.append(np.tile(self.action_space.start + actions, n))
+        return self.values(parts, np.repeat(np.arange(n), len(actions))).reshape(n, -1)
+
+    def values(self, parts: list[np.ndarray], states: np.ndarray | None = None) -> np.ndarray:
+        """``predict`` without its checks, for arrays laid out as ``Encoder.write`` takes them."""
+        n, size = len(parts[0] if states is None else states), 1 + 2**20 // self.encoder.n_active
+        result, observed = np.empty(n), self.encoder.n_parts
+        for at in range(0, n, size):
+            rows = np.s_[at : at + size]
+            if states is None:
+                inputs = self.encoder.encode([part[rows] for part in parts])
+            else:
+                inputs = self.encoder.encode(parts[:observed] + [part[rows] for part in parts[observed:]], states[rows])
+            result[rows] = self.learner.values(inputs, np.arange(len(inputs.values), dtype=np.int32))
+        return result
+
+    def forward(self, observations: Any, actions: th.Tensor | None = None) -> th.Tensor:
+        """``predict`` for tensors, shape (n,): differentiable in the inputs, and free of checks so that it exports."""
+        self._require_actions(actions)
+        parts = arrange(self.observation_space, observations)
+        n = parts[0].reshape(-1, *self.encoder.spaces[0].shape).shape[0]
+        values, columns = self.encoder(parts if actions is None else [*parts, actions], n)
+        frames = th.arange(n, device=values.device) if self.encoder.images else None
+        return self.learner(Inputs(values, columns, self.encoder.channels_first(parts), frames))
+
+    def advantages(self, data: Transitions, gae_lambda: float = 0.95, policy: Any = None) -> np.ndarray:
+        """
+        Generalized advantage estimates, one for each row. They bootstrap at time limits and where the data stops.
+
+        :param policy: For a Q critic, the policy under which V is the expectation of Q
+        """
+        gae_lambda = checked("gae_lambda", gae_lambda)
+        rows = check_rows(data, self.observation_space, None, self.gamma, "policy", 1.0)
+        if self.action_space is None:
+            values, ends = self.values(rows.parts), np.flatnonzero(rows.successors < 0)
+            last = self.values(rows.next_parts, ends)
+        elif policy is None:
+            raise ValueError("Advantages need V, so a Q critic needs the policy to average over: pass policy=")
+        else:
+            ends, actor = np.flatnonzero(rows.successors < 0), BatchPolicy(policy, self.observation_space, self.action_space)
+            with seeded(self.learner.seed):
+                values, last = (actor.expectation(self.predict, s) for s in (data.observations, take(data.next_observations, ends)))
+        next_values = values[rows.successors]
+        next_values[ends] = last
+        returns, one_step = np.zeros(len(data)), rows.rewards + rows.discounts * next_values
+        lambda_returns(returns, np.arange(len(data)), one_step, next_values, rows.discounts, rows.successors, gae_lambda)
+        return returns - values
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write one file with the spaces, options, scales and weights. The window of ``update`` is not kept."""
+        contents = {
+            "format_version": FORMAT_VERSION,
+            "spaces": [describe(self.observation_space), describe(self.action_space)],
+            "options": self.options.given(),
+            "extractor": self.extractor_name,
+            "state": self.state_dict(),
+        }
+        with atomic_write(path) as file:
+            th.save(contents, file)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike, device: th.device | str = "cpu", **extractor: Any) -> "NeuralTDCritic":
+        """
+        Read a file from ``save``. No code in it is run.
+
+        :param extractor: ``features_extractor_class`` and ``features_extractor_kwargs``, if the critic had its own
+        """
+        with reading(path, "a saved NeuralTDCritic") as file:
+            with zipfile.ZipFile(file) as archive:
+                if damaged := archive.testzip():
+                    raise ValueError(f"{damaged} fails its checksum")
+            file.seek(0)
+            contents = th.load(file, map_location="cpu", weights_only=True)
+            check_version(contents["format_version"], path)
+            observation_space, action_space = map(rebuild, contents["spaces"])
+            critic = cls(observation_space, action_space, seed=0, **contents["options"], **extractor)
+            if matches := critic.extractor_name == contents["extractor"]:
+                critic.load_state_dict(contents["state"])
+        if not matches:
+            raise ValueError(f"{path} was saved with its own extractor: pass features_extractor_class={contents['extractor']}")
+        return critic.to(device)
+
+
+def _select(space: spaces.Space, keys: Sequence[str] | None) -> spaces.Space:
+    if keys is None:
+        return space
+    if not isinstance(space, spaces.Dict) or isinstance(keys, str) or not keys or not set(keys) <= set(space.keys()):
+        raise ValueError(f"observation_keys must be a list of keys of a Dict space, got {keys!r} for {space}")
+    return spaces.Dict([(key, part) for key, part in space.items() if key in keys])

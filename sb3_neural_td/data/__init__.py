@@ -1,0 +1,1 @@
+"""Transitions, where they come from, and how they become network inputs."""

@@ -1,0 +1,129 @@
+"""Batches as users hold them, turned into NumPy arrays or into dicts and tuples of arrays ("trees")."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch as th
+
+#: Beyond this, squares overflow
+LARGEST = 1e30
+
+
+class Parts(tuple):
+    """A batch from a Tuple space, one entry for each subspace. A plain tuple could also be a sequence of rows."""
+
+
+def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Apply ``function`` to the arrays at the same place in each tree."""
+    if isinstance(tree, Mapping):
+        return {key: tree_map(function, tree[key], *(other[key] for other in others)) for key in tree}
+    if isinstance(tree, tuple):
+        return Parts(tree_map(function, *parts) for parts in zip(tree, *others, strict=True))
+    return None if tree is None else function(tree, *others)
+
+
+def named_leaves(tree: Any, name: str = "") -> list[tuple[str, Any]]:
+    if isinstance(tree, Mapping | tuple):
+        items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+        return [leaf for key, part in items for leaf in named_leaves(part, f"{name}[{key!r}]")]
+    return [] if tree is None else [(name, tree)]
+
+
+def leaves(tree: Any) -> list[Any]:
+    return [tree] if isinstance(tree, np.ndarray) else [leaf for _, leaf in named_leaves(tree)]
+
+
+def take(tree: Any, rows: Any) -> Any:
+    return tree_map(lambda array: array[rows], tree)
+
+
+def concatenate(trees: list[Any]) -> Any:
+    return tree_map(lambda *arrays: np.concatenate(arrays), *trees)
+
+
+def n_rows(tree: Any) -> int:
+    return len(leaves(tree)[0])
+
+
+def as_array(data: Any, name: str) -> np.ndarray:
+    """An array of real numbers from an array, a tensor, or nested lists of either."""
+    if isinstance(data, th.Tensor):
+        data = (data.float() if data.dtype == th.bfloat16 else data).numpy(force=True)
+    elif isinstance(data, list | tuple) and len(data) and isinstance(data[0], th.Tensor):
+        data = [as_array(row, name) for row in data]
+    try:
+        array = np.asarray(data)
+        if array.dtype == object:
+            array = np.array(array.tolist())
+    except ValueError:
+        shapes = [np.shape(np.array(row, dtype=object)) for row in data]
+        row = next((i for i, shape in enumerate(shapes) if shape != shapes[0]), 0)
+        raise ValueError(f"{name}: row {row} has shape {shapes[row]}, but all rows must have one regular shape") from None
+    if array.dtype.kind not in "biuf":
+        row = next((i for i, item in enumerate(np.atleast_1d(array)) if np.array(np.array(item).tolist()).dtype.kind not in "biuf"), 0)
+        raise ValueError(f"{name}: row {row} does not hold real numbers")
+    return array
+
+
+def as_tree(data: Any, name: str, n: int) -> Any:
+    """A batch of ``n`` rows, read without knowing its space."""
+    if isinstance(data, np.ndarray) and data.dtype == object:
+        data = data.tolist()
+    if isinstance(data, Mapping):
+        return {key: as_tree(part, f"{name}[{key!r}]", n) for key, part in data.items()}
+    if isinstance(data, Parts) or (isinstance(data, tuple) and len(data) != n and all(map(_is_sized, data)) and len(data[0]) == n):
+        return Parts(as_tree(part, f"{name}[{i}]", n) for i, part in enumerate(data))
+    if isinstance(data, list | tuple) and len(data):
+        if isinstance(data[0], Mapping):
+            return as_tree(transpose(data, name), name, n)
+        if isinstance(data[0], tuple) and any(map(_is_sized, data[0])):
+            return as_tree(transpose(data, name), name, n)
+    return as_array(data, name)
+
+
+def _is_sized(item: Any) -> bool:
+    return isinstance(item, Mapping | list | tuple) or getattr(item, "ndim", 0) > 0
+
+
+def transpose(rows: Any, name: str) -> Any:
+    """A dict of lists from a list of dicts, or ``Parts`` of lists from a list of tuples."""
+
+    def keys(row: Any) -> Any:
+        return row.keys() if isinstance(row, Mapping) else len(row) if _is_sized(row) else None
+
+    for i, row in enumerate(rows):
+        if keys(row) is None or keys(row) != keys(rows[0]):
+            raise ValueError(f"{name}: row {i} does not have the entries that each row needs")
+    if isinstance(rows[0], Mapping):
+        return {key: [row[key] for row in rows] for key in rows[0]}
+    return Parts(map(list, zip(*rows, strict=True)))
+
+
+def refuse_rows(bad: np.ndarray, array: np.ndarray, name: str, reason: str) -> None:
+    """Raise for the first true entry of ``bad``, which has the shape of ``array``."""
+    if bad.any():
+        where = np.unravel_index(bad.argmax(), bad.shape)
+        raise ValueError(f"{name}: row {where[0]} holds {array[where]}, {reason}")
+
+
+def check_finite(array: np.ndarray, name: str) -> None:
+    if array.dtype.kind == "f" and array.size and not -LARGEST <= float(array.min()) <= float(array.max()) <= LARGEST:
+        bad = ~(np.abs(array, dtype=np.float64) <= LARGEST)
+        refuse_rows(bad, array, name, f"but numbers must be finite and within ±{LARGEST:g}")
+
+
+def as_column(data: Any, name: str) -> np.ndarray:
+    """One finite number a row, shape (n,)."""
+    array = as_array(data, name)
+    if array.ndim > 2 or (array.ndim == 2 and array.shape[1] != 1):
+        raise ValueError(f"{name} must have one number a row, shape (n,) or (n, 1), got {array.shape}")
+    check_finite(array := array.reshape(-1), name)
+    return array
+
+
+def as_flags(data: Any, name: str) -> np.ndarray:
+    array = as_column(data, name)
+    if array.dtype != bool:
+        refuse_rows((array != 0) & (array != 1), array, name, "but a flag must be 0 or 1")
+    return array.astype(bool, copy=False)

@@ -1,0 +1,183 @@
+"""From observations and actions to points of the unit sphere."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from torch import nn
+
+from sb3_neural_td.core.problem import Inputs
+from sb3_neural_td.data.spaces import categories, is_image, subspaces
+
+MAX_INPUTS = 2**16
+#: Whitening costs the square of the inputs' number for each row. More inputs than this are only standardised.
+MAX_WHITENED = 512
+#: Rows from which the scales are estimated
+N_SAMPLE = 20_000
+#: Added to the correlation matrix, so that whitening does not blow up directions that hold only noise
+RIDGE = 0.03
+#: Standardised inputs are cut here
+CLIP = 10.0
+# Lengths of the parts of an input, where the observation has length 1. An action input counts for half of another.
+CONSTANT, WAVES, ACTION = 0.7, 0.6, 0.5
+FREQUENCY = 2.5
+
+
+def is_categorical(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+
+
+def count_numbers(simple_spaces: list[Any]) -> int:
+    """How many real numbers these spaces hold, outside of images."""
+    return sum(math.prod(space.shape) for space in simple_spaces if not is_categorical(space) and not is_image(space))
+
+
+class Encoder(nn.Module):
+    """
+    Join [whitened observation, sines of it, a constant, standardised action, one-hot codes] and scale to length 1.
+
+    The constant keeps the observation's magnitude, which x / ‖x‖ alone would lose. All of it is differentiable torch.
+    Methods take ``parts``: the observation's arrays in the order of ``subspaces``, then the actions if there are any.
+    """
+
+    mean: th.Tensor
+    spread: th.Tensor
+    whitening: th.Tensor
+    frequencies: th.Tensor
+    phases: th.Tensor
+    offsets: th.Tensor
+    n_fitted: th.Tensor
+
+    def __init__(self, observation_space: spaces.Space, action_space: Any, n_waves: int, generator: th.Generator) -> None:
+        super().__init__()
+        observed = subspaces(observation_space)
+        self.spaces = observed + ([] if action_space is None else [action_space])
+        self.n_parts, self.n_observed, n_numbers = len(observed), count_numbers(observed), count_numbers(self.spaces)
+        self.numbers = [i for i, space in enumerate(self.spaces) if count_numbers([space])]
+        self.codes = [i for i, space in enumerate(self.spaces) if is_categorical(space)]
+        self.images = [i for i, space in enumerate(observed) if is_image(space)]
+        starts, sizes = (np.concatenate([[], *(categories(self.spaces[i])[k] for i in self.codes)]).astype(int) for k in (0, 1))
+        n_waves = n_waves if self.n_observed else 0
+        n_dense = n_numbers + n_waves + 1
+        self.n_active, self.n_inputs = n_dense + len(sizes), n_dense + sum(sizes.tolist())
+        if self.n_inputs > MAX_INPUTS:
+            raise ValueError(f"The spaces encode to {self.n_inputs:,} inputs, one-hot codes included; the limit is {MAX_INPUTS:,}")
+
+        n_action_codes = len(categories(action_space)[0]) if is_categorical(action_space) else 0
+        self.unit = max(self.n_observed + len(sizes) - n_action_codes, 1) ** -0.5
+        self.code_values = [self.unit] * (len(sizes) - n_action_codes) + [ACTION * self.unit] * n_action_codes
+        self.register_buffer("offsets", th.as_tensor(n_dense + np.cumsum(sizes) - sizes - starts), persistent=False)
+        self.register_buffer("mean", th.zeros(n_numbers, dtype=th.float64))
+        self.register_buffer("spread", th.ones(n_numbers, dtype=th.float64))
+        self.register_buffer("whitening", th.eye(self.n_observed if self.n_observed <= MAX_WHITENED else 0))
+        self.register_buffer("frequencies", FREQUENCY * th.randn(self.n_observed, n_waves, generator=generator))
+        self.register_buffer("phases", 2 * math.pi * th.rand(n_waves, generator=generator))
+        self.register_buffer("n_fitted", th.zeros((), dtype=th.int64))
+
+    def _join(self, parts: list[Any], which: list[int], dtype: th.dtype) -> th.Tensor:
+        flat = [parts[i].reshape(-1, math.prod(self.spaces[i].shape)).to(dtype) for i in which]
+        return flat[0] if len(flat) == 1 else th.cat(flat, 1)
+
+    def forward(self, parts: list[Any], n: Any) -> tuple[th.Tensor, th.Tensor]:
+        """The ``values`` and ``columns`` of ``n`` rows of tensors. Images are not read."""
+        constant = self.phases.new_full((n, 1), CONSTANT)
+        pieces = [constant]
+        if self.numbers:
+            # Centre in float64, so that a large offset does not swallow the signal. A constant input is left out.
+            inverse = th.where(self.spread > 0, self.spread.reciprocal(), 0.0)
+            z = ((self._join(parts, self.numbers, th.float64) - self.mean) * inverse).clamp(-CLIP, CLIP).float()
+            state = z[:, : self.n_observed] * self.unit
+            state = state @ self.whitening if len(self.whitening) else state
+            waves = th.addmm(self.phases, state, self.frequencies).sin() * (WAVES * (2 / max(len(self.phases), 1)) ** 0.5)
+            pieces = [state, waves, constant, z[:, self.n_observed :] * (ACTION * self.unit)]
+        columns = self.offsets.new_zeros((n, 0))
+        if self.codes:
+            columns = self._join(parts, self.codes, th.int64) + self.offsets
+            pieces.append(constant.new_tensor(self.code_values).expand(n, -1))
+        values = th.cat(pieces, 1)
+        return values / values.norm(dim=1, keepdim=True), columns
+
+    def channels_first(self, parts: list[Any]) -> tuple[Any, ...]:
+        """Views of the images, arrays or tensors, as (n, channels, height, width)."""
+        shapes = [self.spaces[i].shape for i in self.images]
+        stacks = [parts[i].reshape(-1, *shape) for i, shape in zip(self.images, shapes, strict=True)]
+        return tuple(x if np.argmin(x.shape[1:]) == 0 else x.swapaxes(1, 3).swapaxes(2, 3) for x in stacks)
+
+    def empty(self, n: int) -> Inputs:
+        return Inputs(np.zeros((n, self.n_active), np.float32), np.zeros((n, len(self.code_values)), np.int32))
+
+    @th.no_grad()
+    def write(self, table: Inputs, at: Any, parts: list[Any], states: np.ndarray | None = None) -> None:
+        """
+        Encode NumPy rows into ``table``, a few at a time so that the memory used stays small.
+
+        :param at: The first row to write, or all of them
+        :param states: The observation of each row, where they are not simply in order. Actions always come one a row.
+        """
+        n, size = len(parts[0] if states is None else states), 1 + 2**18 // self.n_active
+        for first in range(0, n, size):
+            rows = np.s_[first : min(first + size, n)]
+            tensors: list[Any] = [None] * len(parts)
+            for i in self.numbers + self.codes:
+                chosen = parts[i][rows if states is None or i == self.n_parts else states[rows]]
+                tensors[i] = th.as_tensor(np.array(chosen, np.float64 if i in self.numbers else np.int64), device=self.mean.device)
+            values, columns = self(tensors, rows.stop - first)
+            where = np.s_[at + first : at + rows.stop] if isinstance(at, int) else at[rows]
+            table.values[where], table.columns[where] = values.cpu().numpy(), columns.cpu().numpy()
+
+    def encode(self, parts: list[Any], states: np.ndarray | None = None) -> Inputs:
+        table = self.empty(len(parts[0] if states is None else states))
+        self.write(table, 0, parts, states)
+        if not self.images:
+            return table
+        return table._replace(images=self.channels_first(parts), frames=np.arange(len(parts[0])) if states is None else states)
+
+    def _sample(self, parts: list[Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Some rows of numbers, and the mean and spread of each column. Rounding error does not count as spread."""
+        n = len(parts[0])
+        limit = min(N_SAMPLE, 2**23 // len(self.mean))
+        rows = np.s_[:] if n <= limit else np.sort(np.random.default_rng(0).choice(n, limit, replace=False))
+        sample = np.hstack([parts[i][rows].reshape(min(n, limit), -1) for i in self.numbers], dtype=np.float64)
+        mean, spread = sample.mean(0), sample.std(0)
+        if n > limit:  # an input that is rarely on may be missing from the sample
+            extent = np.hstack([parts[i].max(0).ravel().astype(float) - parts[i].min(0).ravel() for i in self.numbers])
+            spread = np.where(np.ptp(sample, axis=0) > 0, spread, extent / CLIP)
+        return sample, mean, np.where(spread > 1e-12 * np.abs(mean), spread, 0.0)
+
+    def fit(self, parts: list[Any]) -> None:
+        """Take the scales from these rows."""
+        self.n_fitted.fill_(len(parts[0]))
+        if not self.numbers:
+            return
+        sample, mean, spread = self._sample(parts)
+        self.mean.copy_(th.as_tensor(mean))
+        self.spread.copy_(th.as_tensor(spread))
+        if p := len(self.whitening):
+            z = ((sample - mean) / np.where(spread > 0, spread, np.inf)).clip(-CLIP, CLIP)[:, :p]
+            variances, axes = np.linalg.eigh(z.T @ z / len(z))
+            gains = (variances.clip(0) + RIDGE + p / len(z)) ** -0.5  # few rows say little about correlations
+            gains /= np.sqrt(max(np.mean(variances * gains**2), 0.1))
+            self.whitening.copy_(th.as_tensor(axes * gains @ axes.T))
+
+    def has_drifted(self, parts: list[Any]) -> bool:
+        """Whether these rows are far from standardised, on the whole or in any one input."""
+        if not self.numbers:
+            return False
+        _, mean, spread = self._sample(parts)
+        old_mean, old_spread = self.mean.cpu().numpy(), self.spread.cpu().numpy()
+        if np.any((old_spread == 0) & (spread > 0)):
+            return True
+        both = (old_spread > 0) & (spread > 0)
+        change = np.hypot((mean - old_mean)[both] / old_spread[both], np.log(spread[both] / old_spread[both]))
+        return bool(both.any() and (np.sqrt(np.mean(change**2)) > 0.5 or change.max() > 1.5))
+
+    def make_extractors(self, factory: Callable[[spaces.Box], nn.Module]) -> tuple[nn.Module, ...]:
+        """One feature extractor for each image."""
+        made = []
+        for space in (self.spaces[i] for i in self.images):
+            shape = space.shape if np.argmin(space.shape) == 0 else (space.shape[2], *space.shape[:2])
+            made.append(factory(spaces.Box(space.low.min(), space.high.max(), shape, space.dtype)))
+        return tuple(made)

@@ -1,0 +1,44 @@
+"""Seeing through ``VecNormalize``: critics and results are always in the env's raw units."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from stable_baselines3.common.vec_env import VecEnvWrapper, VecNormalize
+
+
+def find_normalizer(env: Any) -> VecNormalize | None:
+    """The ``VecNormalize`` among the wrappers of ``env``, if there is one."""
+    found = []
+    while isinstance(env, VecEnvWrapper):
+        found += [env] if isinstance(env, VecNormalize) else []
+        env = env.venv
+    if len(found) > 1:
+        raise ValueError("The env is wrapped in VecNormalize twice, so its observations are normalised twice: remove one")
+    return found[0] if found else None
+
+
+def can_undo(normalizer: VecNormalize | None, env: Any) -> bool:
+    """Whether the observations of ``env`` are the normaliser's own, not stacked or reshaped by a wrapper around it."""
+    return normalizer is not None and normalizer.norm_obs and normalizer.venv.observation_space == env.observation_space
+
+
+@contextmanager
+def raw_units(env: Any) -> Iterator[VecNormalize | None]:
+    """
+    Freeze the env's ``VecNormalize`` and let raw rewards and observations through.
+
+    :return: A frozen copy whose ``normalize_obs`` gives what the policy expects, or None if the env already gives that
+    """
+    normalizer = find_normalizer(env)
+    if normalizer is None:
+        yield None
+        return
+    frozen = copy.copy(normalizer) if can_undo(normalizer, env) else None
+    kept = {name: getattr(normalizer, name) for name in ("training", "norm_reward", "norm_obs")}
+    try:
+        vars(normalizer).update(training=False, norm_reward=False, norm_obs=normalizer.norm_obs and frozen is None)
+        yield frozen
+    finally:
+        vars(normalizer).update(kept)

@@ -1,0 +1,105 @@
+"""From checked transitions to the learner's ``Problem``."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_neural_td.core.options import checked
+from sb3_neural_td.core.problem import Problem
+from sb3_neural_td.data.arrays import leaves
+from sb3_neural_td.data.encoder import Encoder
+from sb3_neural_td.data.spaces import read
+from sb3_neural_td.data.transitions import Transitions, keep_equal
+
+BACKUPS = ("policy", "greedy", "soft")
+
+
+@dataclass
+class Rows:
+    """
+    Transitions checked against the spaces, with a backup chosen. See ``Problem`` for the fields they share.
+
+    :param parts: The arrays of (s, a), as ``Encoder`` takes them
+    :param next_parts: Those of (s', a'). With ``candidates`` they hold s' alone.
+    :param candidates: The actions that are scored at every s'
+    :param unfinished: Which rows could have a successor in later data
+    """
+
+    parts: list[np.ndarray]
+    next_parts: list[np.ndarray]
+    candidates: np.ndarray | None
+    rewards: np.ndarray
+    discounts: np.ndarray
+    probabilities: np.ndarray
+    successors: np.ndarray
+    unfinished: np.ndarray
+    beta: float
+
+    @property
+    def n_next(self) -> int:
+        return 1 if self.candidates is None else len(self.candidates)
+
+    def next_inputs(self, rows: np.ndarray, n_parts: int) -> tuple[list[np.ndarray], np.ndarray]:
+        """The ``parts`` and ``states`` with which ``Encoder`` encodes each candidate (s', a') of ``rows``."""
+        if self.candidates is not None:
+            return [*self.next_parts, np.tile(self.candidates, len(rows))], np.repeat(rows, self.n_next)
+        return [*self.next_parts[:n_parts], *(actions[rows] for actions in self.next_parts[n_parts:])], rows
+
+
+def check_rows(data: Transitions, observation_space: spaces.Space, action_space: Any, gamma: float, backup: str, temperature: float) -> Rows:
+    """Raise ``ValueError`` for anything that the critic cannot learn from."""
+    if not isinstance(data, Transitions):
+        raise ValueError(f"data must be Transitions, got {type(data).__name__}")
+    if backup not in BACKUPS:
+        raise ValueError(f"backup must be one of {BACKUPS}, got {backup!r}")
+    n, candidates, beta = len(data), None, 1 / checked("temperature", temperature) if backup == "soft" else np.inf
+
+    def field(name: str, space: spaces.Space) -> list[np.ndarray]:
+        if getattr(data, name) is None:
+            raise ValueError(f"A Q critic needs {name}. A SarsaBuffer gives next_actions if it has a policy to draw them from.")
+        arrays = leaves(read(space, getattr(data, name), name, bounded=space is action_space and name.endswith("actions")))
+        if len(arrays[0]) != n:
+            raise ValueError(f"{name} holds {len(arrays[0])} samples of {space}, but rewards has {n} rows")
+        return arrays
+
+    parts, next_parts = field("observations", observation_space), field("next_observations", observation_space)
+    successors, probabilities = data.next_steps(), np.zeros((n, 0), np.float32)
+    unfinished = (successors < 0) & ~(data.terminated | data.truncated)
+    expected = action_space is not None and data.next_probabilities is not None
+    if backup != "policy" or expected:
+        if not isinstance(action_space, spaces.Discrete):
+            raise ValueError(f"A backup over all actions needs a Q critic with Discrete actions, got {action_space}")
+        candidates, unfinished = action_space.start + np.arange(action_space.n), np.zeros(n, bool)
+        if backup == "policy":
+            probabilities = np.ascontiguousarray(data.next_probabilities, np.float32)
+            if probabilities.shape != (n, len(candidates)):
+                raise ValueError(f"next_probabilities must have shape {n, len(candidates)}, got {probabilities.shape}")
+    if action_space is not None:
+        parts += field("actions", action_space)
+        if backup != "policy" or (expected and data.next_actions is None):
+            successors = np.full(n, -1)
+        else:
+            # The trace goes on only where the evaluated policy does what the data did.
+            next_actions = field("next_actions", action_space)
+            successors = keep_equal(successors, next_actions[0], parts[-1])
+            next_parts += next_actions if candidates is None else []
+    rewards, discounts = data.rewards.astype(np.float64), gamma * ~data.terminated
+    return Rows(parts, next_parts, candidates, rewards, discounts, probabilities, successors, unfinished, beta)
+
+
+def tabulate(rows: Rows, encoder: Encoder) -> Problem:
+    """Encode fixed data. A next input that is some row's input, or has no value, is not stored again."""
+    n, k = len(rows.rewards), rows.n_next
+    extra = np.flatnonzero((rows.discounts > 0) & ((rows.successors < 0) | (rows.candidates is not None)))
+    next_rows = np.repeat(rows.successors.clip(0)[:, None], k, axis=1).astype(np.int32)
+    next_rows[extra] = n + np.arange(len(extra) * k).reshape(-1, k)
+    table = encoder.empty(n + len(extra) * k)
+    encoder.write(table, 0, rows.parts)
+    encoder.write(table, n, *rows.next_inputs(extra, encoder.n_parts))
+    if encoder.images:
+        stacks = zip(encoder.channels_first(rows.parts), encoder.channels_first(rows.next_parts), strict=True)
+        images = tuple(np.concatenate([first, second[extra]]) for first, second in stacks)
+        table = table._replace(images=images, frames=np.r_[:n, n + np.repeat(np.arange(len(extra)), k)])
+    return Problem(table, rows.rewards, rows.discounts, next_rows, rows.probabilities, rows.successors, rows.beta)

@@ -1,0 +1,181 @@
+"""Rows of (s, a, r, s', a')."""
+
+import json
+import os
+from collections import Counter, defaultdict
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
+
+from sb3_neural_td.data import arrays
+from sb3_neural_td.data.arrays import Parts, as_column, as_flags, as_tree, leaves, named_leaves, refuse_rows, take, tree_map
+from sb3_neural_td.data.files import FORMAT_VERSION, atomic_write, check_version, reading
+
+_TREES = ("observations", "next_observations", "actions", "next_actions", "next_probabilities")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Transitions:
+    """
+    Rows of (s, a, r, s', a'). Each field takes arrays, tensors or lists; observations may be dicts or tuples of them.
+
+    :param next_observations: The true s', also at the end of an episode
+    :param terminated: The episode ended, so s' has no value. It wins over ``truncated``.
+    :param truncated: A time limit cut the episode, so s' keeps its value
+    :param actions: In the env's units. Only a Q critic needs them.
+    :param next_actions: What the evaluated policy does at s'. Only a Q critic needs them.
+    :param next_probabilities: (n, number of actions) π(·|s'), with which a Q critic backs up the expectation over a'
+    :param successors: The row of the same episode's next step, or -1. By default they are found from the observations,
+        in rows of one env after another or of several envs step by step.
+    """
+
+    observations: Any
+    rewards: Any
+    next_observations: Any
+    terminated: Any
+    truncated: Any = None
+    actions: Any = None
+    next_actions: Any = None
+    next_probabilities: Any = None
+    successors: Any = None
+
+    def __post_init__(self) -> None:
+        clean = {"rewards": as_column(self.rewards, "rewards"), "terminated": as_flags(self.terminated, "terminated")}
+        if (n := len(clean["rewards"])) == 0:
+            raise ValueError("rewards has no rows")
+        clean["truncated"] = np.zeros(n, bool) if self.truncated is None else as_flags(self.truncated, "truncated")
+        for name in _TREES:
+            if getattr(self, name) is not None or name.endswith("observations"):
+                clean[name] = as_tree(getattr(self, name), name, n)
+        if self.successors is not None:
+            clean["successors"] = as_column(self.successors, "successors").astype(np.int64)
+        for name, tree in clean.items():
+            for label, leaf in named_leaves(tree, name):
+                if leaf.shape[:1] != (n,):
+                    raise ValueError(f"{label} has {len(leaf) if leaf.ndim else 'no'} rows, but rewards has {n}")
+                arrays.check_finite(leaf, label)
+            object.__setattr__(self, name, tree)
+        if self.successors is not None:
+            links = self.successors
+            bad = (links != -1) & ((links <= np.arange(n)) | (links >= n))
+            refuse_rows(bad, links, "successors", "but a successor must be a later row or -1")
+        if (chances := self.next_probabilities) is not None:
+            sums = chances.reshape(n, -1).sum(1)
+            refuse_rows(chances < 0, chances, "next_probabilities", "which is negative")
+            refuse_rows(np.abs(sums - 1) > 1e-3, sums, "the sum of next_probabilities", "but it must be 1")
+
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+    def __repr__(self) -> str:
+        return f"Transitions({len(self)} rows, {self.terminated.sum()} terminated, {self.truncated.sum()} truncated)"
+
+    def __getitem__(self, rows: Any) -> "Transitions":
+        """The rows chosen by a slice, a mask or indices. Steps that still come in order stay linked."""
+        chosen = np.atleast_1d(np.arange(len(self))[rows])
+        parts = {field.name: take(getattr(self, field.name), rows if isinstance(rows, slice) else chosen) for field in fields(self)}
+        place = np.full(len(self) + 1, -1)
+        place[chosen] = np.arange(len(chosen))
+        links = place[self.next_steps()[chosen]]
+        return Transitions(**parts | {"successors": np.where(links > np.arange(len(chosen)), links, -1)})
+
+    def next_steps(self) -> np.ndarray:
+        """For each row, the row of the same episode's next step, or -1."""
+        links = self.successors
+        if links is None:
+            links = np.arange(len(self)) + _stride(self.observations, self.next_observations)
+        links = np.where(self.terminated | self.truncated | (links >= len(self)), -1, links)
+        return keep_equal(links, self.next_observations, self.observations)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write an .npz file."""
+        stored: dict[str, Any] = {}
+
+        def store(array: np.ndarray) -> str:
+            stored[key := f"array_{len(stored)}"] = array
+            return key
+
+        layout = {field.name: tree_map(store, getattr(self, field.name)) for field in fields(self)}
+        with atomic_write(path) as file:
+            np.savez(file, format_version=FORMAT_VERSION, layout=json.dumps(layout), **stored)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike) -> "Transitions":
+        """Read a file from ``save``, or from ``np.savez`` with the fields' names as keys."""
+
+        def fetch(node: Any) -> Any:
+            if isinstance(node, dict):
+                return {key: fetch(part) for key, part in node.items()}
+            return Parts(map(fetch, node)) if isinstance(node, list) else node and stored[node]
+
+        with reading(path, "an .npz file of transitions") as file, np.load(file) as stored:
+            if "layout" not in stored:
+                return cls(**{field.name: stored[field.name] for field in fields(cls) if field.name in stored})
+            check_version(int(stored["format_version"]), path)
+            return cls(**fetch(json.loads(stored["layout"].item())))
+
+    @classmethod
+    def from_rollout_buffer(cls, buffer: RolloutBuffer) -> "Transitions":
+        """
+        Read SB3's full ``RolloutBuffer``, before or after ``train``. Rows come step by step, as the buffer was filled.
+
+        Every episode end counts as terminated, because SB3 has already added the time-limit bootstrap to that reward.
+        The last step is dropped, because the buffer lacks its s'. Box actions are clipped, as the env received them.
+        """
+        steps, n_envs = buffer.buffer_size, buffer.n_envs
+        if not buffer.full or steps < 2:
+            raise ValueError(f"The rollout buffer must be full and hold two steps or more; it holds {buffer.pos} of {steps}")
+
+        def time_major(array: np.ndarray) -> np.ndarray:
+            if buffer.generator_ready:  # train() has flattened it env by env
+                array = array.reshape(n_envs, steps, *array.shape[1:]).swapaxes(0, 1)
+            return array.reshape(steps * n_envs, *array.shape[2:]).copy()
+
+        observations, actions = tree_map(time_major, buffer.observations), time_major(buffer.actions)
+        actions = actions.reshape(-1, *buffer.action_space.shape or ())
+        if isinstance(buffer.action_space, spaces.Box):
+            actions = actions.clip(buffer.action_space.low, buffer.action_space.high)
+        n = (steps - 1) * n_envs
+        return cls(
+            observations=take(observations, np.s_[:n]),
+            actions=actions[:n],
+            rewards=buffer.rewards.flatten()[:n],
+            next_observations=take(observations, np.s_[n_envs:]),
+            next_actions=actions[n_envs:],
+            terminated=buffer.episode_starts.flatten()[n_envs:],
+            successors=np.where(np.arange(n) + n_envs < n, np.arange(n) + n_envs, -1),
+        )
+
+
+def keep_equal(links: np.ndarray, ends: Any, starts: Any) -> np.ndarray:
+    """``links``, with -1 wherever row i of ``ends`` differs from row ``links[i]`` of ``starts``."""
+    same = links >= 0
+    ending = dict(named_leaves(ends))
+    for label, start in named_leaves(starts):
+        if label not in ending or ending[label].size != start.size:
+            raise ValueError(f"next_observations{label} must have the same shape as observations{label}, {start.shape}")
+        end, size = ending[label], 1 + 2**22 // max(start[0].size, 1)
+        for at in range(0, len(links), size):
+            rows = np.s_[at : at + size]
+            a, b = end[rows].reshape(len(same[rows]), -1), start[links[rows]].reshape(len(same[rows]), -1)
+            if a.dtype != b.dtype:  # one side was stored as float32
+                a, b = a.astype(np.float32), b.astype(np.float32)
+            same[rows] &= (a == b).all(1)
+    return np.where(same, links, -1)
+
+
+def _stride(observations: Any, next_observations: Any) -> int:
+    """The most common distance from a row to one that starts where it ends: the number of interleaved envs."""
+
+    def keys(tree: Any, n: int) -> list[int]:
+        parts = [leaf[:n].astype(np.float32, copy=False) if leaf.dtype != np.uint8 else leaf[:n] for leaf in leaves(tree)]
+        return [hash(b"".join(part.tobytes() for part in row)) for row in zip(*parts, strict=True)]
+
+    starts = defaultdict(list)
+    for row, key in enumerate(keys(observations, 1280)):
+        starts[key].append(row)
+    votes = Counter(later - row for row, key in enumerate(keys(next_observations, 256)) for later in starts[key] if later > row)
+    return min(votes, key=lambda stride: (-votes[stride], stride), default=1)
