@@ -69,7 +69,9 @@ class NeuralTDCritic(nn.Module):
         extractors: tuple[Any, ...] = ()
         if self.encoder.images:
             with seeded(seed):
-                extractors = self.encoder.make_extractors(lambda s: features_extractor_class(s, **features_extractor_kwargs or {}))
+                extractors = self.encoder.make_extractors(
+                    lambda s: features_extractor_class(s, **features_extractor_kwargs or {})
+                )
         self.extractor_name = features_extractor_class.__qualname__ if extractors else None
         n_features = sum(extractor.features_dim for extractor in extractors)
         sizes = (self.encoder.n_inputs + n_features, self.encoder.n_active + n_features)
@@ -108,7 +110,11 @@ class NeuralTDCritic(nn.Module):
 
     def _require_actions(self, actions: Any) -> None:
         if (actions is None) != (self.action_space is None):
-            raise ValueError("This critic gives V(s): pass no actions" if actions is not None else "This critic gives Q(s, a): pass actions too")
+            raise ValueError(
+                "This critic gives V(s): pass no actions"
+                if actions is not None
+                else "This critic gives Q(s, a): pass actions too"
+            )
 
     def predict(self, observations: Any, actions: Any = None) -> np.ndarray:
         """V(s) or Q(s, a) for one sample or a batch, shape (n,)."""
@@ -167,7 +173,9 @@ class NeuralTDCritic(nn.Module):
         else:
             ends, actor = np.flatnonzero(rows.successors < 0), BatchPolicy(policy, self.observation_space, self.action_space)
             with seeded(self.learner.seed):
-                values, last = (actor.expectation(self.predict, s) for s in (data.observations, take(data.next_observations, ends)))
+                values, last = (
+                    actor.expectation(self.predict, s) for s in (data.observations, take(data.next_observations, ends))
+                )
         next_values = values[rows.successors]
         next_values[ends] = last
         returns, one_step = np.zeros(len(data)), rows.rewards + rows.discounts * next_values

@@ -61,7 +61,9 @@ def as_array(data: Any, name: str) -> np.ndarray:
         row = next((i for i, shape in enumerate(shapes) if shape != shapes[0]), 0)
         raise ValueError(f"{name}: row {row} has shape {shapes[row]}, but all rows must have one regular shape") from None
     if array.dtype.kind not in "biuf":
-        row = next((i for i, item in enumerate(np.atleast_1d(array)) if np.array(np.array(item).tolist()).dtype.kind not in "biuf"), 0)
+        row = next(
+            (i for i, item in enumerate(np.atleast_1d(array)) if np.array(np.array(item).tolist()).dtype.kind not in "biuf"), 0
+        )
         raise ValueError(f"{name}: row {row} does not hold real numbers")
     return array
 
@@ -72,7 +74,9 @@ def as_tree(data: Any, name: str, n: int) -> Any:
         data = data.tolist()
     if isinstance(data, Mapping):
         return {key: as_tree(part, f"{name}[{key!r}]", n) for key, part in data.items()}
-    if isinstance(data, Parts) or (isinstance(data, tuple) and len(data) != n and all(map(_is_sized, data)) and len(data[0]) == n):
+    if isinstance(data, Parts) or (
+        isinstance(data, tuple) and len(data) != n and all(map(_is_sized, data)) and len(data[0]) == n
+    ):
         return Parts(as_tree(part, f"{name}[{i}]", n) for i, part in enumerate(data))
     if isinstance(data, list | tuple) and len(data):
         if isinstance(data[0], Mapping):

@@ -106,7 +106,9 @@ class SarsaBuffer:
         fields["successors"] = np.where(following < 0, -1, np.cumsum(kept)[following] - 1)
         if self.policy is not None:
             fields["next_actions"] = np.where(
-                (following < 0).reshape(-1, *[1] * (fields["actions"].ndim - 1)), fields["actions"], fields["actions"][following]
+                (following < 0).reshape(-1, *[1] * (fields["actions"].ndim - 1)),
+                fields["actions"],
+                fields["actions"][following],
             )
             if len(missing := np.flatnonzero(kept & (following < 0) & ~fields["terminated"])):
                 fields["next_actions"][missing] = self.policy(take(fields["next_observations"], missing), take(masks, missing))

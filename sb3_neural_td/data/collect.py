@@ -66,8 +66,10 @@ class Runner:
 
 
 @contextmanager
-def running(policy: Any, env: Any, n_steps: int, deterministic: bool, seed: int | None, n_envs: int | None = None) -> Iterator[Runner]:
-    """Set up a reset ``Runner`` for about ``n_steps`` steps; on leaving, undo all that it changed. Arguments as for ``collect``."""
+def running(
+    policy: Any, env: Any, n_steps: int, deterministic: bool, seed: int | None, n_envs: int | None = None
+) -> Iterator[Runner]:
+    """A reset ``Runner`` for about ``n_steps`` steps; leaving undoes all that it changed. Arguments as for ``collect``."""
     seed = None if seed is None else checked("seed", seed)
     with ExitStack() as stack:
         if isinstance(env, str):
@@ -86,7 +88,7 @@ def running(policy: Any, env: Any, n_steps: int, deterministic: bool, seed: int 
         stack.enter_context(seeded(seed))
         if seed is not None:  # DQN, and often a plain function, explores with an action space's own generator
             owners = [policy, env, *getattr(env, "envs", [])[:1]]
-            for space in {id(owner.action_space): owner.action_space for owner in owners if hasattr(owner, "action_space")}.values():
+            for space in [owner.action_space for owner in owners if hasattr(owner, "action_space")]:
                 stack.callback(setattr, space, "_np_random", copy.deepcopy(space._np_random))
                 space.seed(seed)
         actor = BatchPolicy(policy, observation_space, action_space, deterministic, normalizer and normalizer.normalize_obs)

@@ -59,12 +59,16 @@ class Encoder(nn.Module):
         self.numbers = [i for i, space in enumerate(self.spaces) if count_numbers([space])]
         self.codes = [i for i, space in enumerate(self.spaces) if is_categorical(space)]
         self.images = [i for i, space in enumerate(observed) if is_image(space)]
-        starts, sizes = (np.concatenate([[], *(categories(self.spaces[i])[k] for i in self.codes)]).astype(int) for k in (0, 1))
+        starts, sizes = (
+            np.concatenate([[], *(categories(self.spaces[i])[k] for i in self.codes)]).astype(int) for k in (0, 1)
+        )
         n_waves = n_waves if self.n_observed else 0
         n_dense = n_numbers + n_waves + 1
         self.n_active, self.n_inputs = n_dense + len(sizes), n_dense + sum(sizes.tolist())
         if self.n_inputs > MAX_INPUTS:
-            raise ValueError(f"The spaces encode to {self.n_inputs:,} inputs, one-hot codes included; the limit is {MAX_INPUTS:,}")
+            raise ValueError(
+                f"The spaces encode to {self.n_inputs:,} inputs, one-hot codes included; the limit is {MAX_INPUTS:,}"
+            )
 
         n_action_codes = len(categories(action_space)[0]) if is_categorical(action_space) else 0
         self.unit = max(self.n_observed + len(sizes) - n_action_codes, 1) ** -0.5
@@ -123,7 +127,9 @@ class Encoder(nn.Module):
             tensors: list[Any] = [None] * len(parts)
             for i in self.numbers + self.codes:
                 chosen = parts[i][rows if states is None or i == self.n_parts else states[rows]]
-                tensors[i] = th.as_tensor(np.array(chosen, np.float64 if i in self.numbers else np.int64), device=self.mean.device)
+                tensors[i] = th.as_tensor(
+                    np.array(chosen, np.float64 if i in self.numbers else np.int64), device=self.mean.device
+                )
             values, columns = self(tensors, rows.stop - first)
             where = np.s_[at + first : at + rows.stop] if isinstance(at, int) else at[rows]
             table.values[where], table.columns[where] = values.cpu().numpy(), columns.cpu().numpy()

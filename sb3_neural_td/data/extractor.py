@@ -26,8 +26,9 @@ class SmallCNN(BaseFeaturesExtractor):
             nn.ReLU(),
             nn.Flatten(),
         )
-        for layer in self.layers[1:4:2]:
-            nn.init.kaiming_normal_(layer.weight)
+        for layer in self.layers:
+            if isinstance(layer, nn.Conv2d):
+                nn.init.kaiming_normal_(layer.weight)
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
         return self.layers(observations)

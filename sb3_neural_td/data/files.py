@@ -31,7 +31,9 @@ class NewerFormatError(ValueError):
 
 def check_version(version: int, source: object) -> None:
     if version > FORMAT_VERSION:
-        raise NewerFormatError(f"{source} has format {version}, and this release reads up to {FORMAT_VERSION}: upgrade sb3_neural_td")
+        raise NewerFormatError(
+            f"{source} has format {version}, and this release reads up to {FORMAT_VERSION}: upgrade sb3_neural_td"
+        )
 
 
 @contextmanager

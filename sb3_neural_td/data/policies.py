@@ -38,7 +38,9 @@ def seeded(seed: int | None) -> Iterator[None]:
 
 def refuse_recurrent(policy: Any) -> None:
     if hasattr(getattr(policy, "policy", policy), "lstm_actor"):
-        raise ValueError("Recurrent policies are not supported: their values depend on a hidden state that the critic cannot see")
+        raise ValueError(
+            "Recurrent policies are not supported: their values depend on a hidden state that the critic cannot see"
+        )
 
 
 class BatchPolicy:
@@ -60,7 +62,9 @@ class BatchPolicy:
         refuse_recurrent(policy)
         self.batched = hasattr(policy, "predict")
         if not self.batched and not callable(policy):
-            raise ValueError(f"policy must have SB3's predict or be a function of one observation, got {type(policy).__name__}")
+            raise ValueError(
+                f"policy must have SB3's predict or be a function of one observation, got {type(policy).__name__}"
+            )
         self.policy, self.deterministic, self.normalize = policy, deterministic, normalize
         self.observation_space, self.action_space = observation_space, action_space
         self.uses_masks = self.batched and "action_masks" in inspect.signature(policy.predict).parameters

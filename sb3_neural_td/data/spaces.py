@@ -115,7 +115,9 @@ def describe(space: Any) -> Any:
     if isinstance(space, spaces.Tuple):
         return ["Tuple", [describe(part) for part in space]]
     if isinstance(space, spaces.Box):
-        bounds = [bound.flat[0].item() if (bound == bound.flat[0]).all() else bound.tolist() for bound in (space.low, space.high)]
+        bounds = [
+            bound.flat[0].item() if (bound == bound.flat[0]).all() else bound.tolist() for bound in (space.low, space.high)
+        ]
         return ["Box", *bounds, list(space.shape), space.dtype.name]
     if isinstance(space, spaces.Discrete):
         return ["Discrete", int(space.n), int(space.start)]

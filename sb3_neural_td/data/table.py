@@ -48,7 +48,9 @@ class Rows:
         return [*self.next_parts[:n_parts], *(actions[rows] for actions in self.next_parts[n_parts:])], rows
 
 
-def check_rows(data: Transitions, observation_space: spaces.Space, action_space: Any, gamma: float, backup: str, temperature: float) -> Rows:
+def check_rows(
+    data: Transitions, observation_space: spaces.Space, action_space: Any, gamma: float, backup: str, temperature: float
+) -> Rows:
     """Raise ``ValueError`` for anything that the critic cannot learn from."""
     if not isinstance(data, Transitions):
         raise ValueError(f"data must be Transitions, got {type(data).__name__}")
@@ -58,7 +60,9 @@ def check_rows(data: Transitions, observation_space: spaces.Space, action_space:
 
     def field(name: str, space: spaces.Space) -> list[np.ndarray]:
         if getattr(data, name) is None:
-            raise ValueError(f"A Q critic needs {name}. A SarsaBuffer gives next_actions if it has a policy to draw them from.")
+            raise ValueError(
+                f"A Q critic needs {name}. A SarsaBuffer gives next_actions if it has a policy to draw them from."
+            )
         arrays = leaves(read(space, getattr(data, name), name, bounded=space is action_space and name.endswith("actions")))
         if len(arrays[0]) != n:
             raise ValueError(f"{name} holds {len(arrays[0])} samples of {space}, but rewards has {n} rows")

@@ -76,7 +76,9 @@ class Transitions:
     def __getitem__(self, rows: Any) -> "Transitions":
         """The rows chosen by a slice, a mask or indices. Steps that still come in order stay linked."""
         chosen = np.atleast_1d(np.arange(len(self))[rows])
-        parts = {field.name: take(getattr(self, field.name), rows if isinstance(rows, slice) else chosen) for field in fields(self)}
+        parts = {
+            field.name: take(getattr(self, field.name), rows if isinstance(rows, slice) else chosen) for field in fields(self)
+        }
         place = np.full(len(self) + 1, -1)
         place[chosen] = np.arange(len(chosen))
         links = place[self.next_steps()[chosen]]
@@ -177,5 +179,7 @@ def _stride(observations: Any, next_observations: Any) -> int:
     starts = defaultdict(list)
     for row, key in enumerate(keys(observations, 1280)):
         starts[key].append(row)
-    votes = Counter(later - row for row, key in enumerate(keys(next_observations, 256)) for later in starts[key] if later > row)
+    votes = Counter(
+        later - row for row, key in enumerate(keys(next_observations, 256)) for later in starts[key] if later > row
+    )
     return min(votes, key=lambda stride: (-votes[stride], stride), default=1)
