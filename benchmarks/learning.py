@@ -55,8 +55,14 @@ class Run:
     def train(self, seed: int) -> dict[str, list[float]]:
         """Return the sum and the count of the returns of the episodes that end in each fiftieth of the run."""
         th.set_num_threads(1)
-        episodes = Episodes()
-        self.build(seed).learn(self.steps, callback=episodes)
+        episodes, model = Episodes(), self.build(seed)
+        # Two savings that leave the maths alone. ``seconds_per_step`` has neither.
+        th.distributions.Distribution.set_default_validate_args(False)
+        for module in model.policy.modules():
+            if isinstance(optimizer := getattr(module, "optimizer", None), th.optim.Adam):
+                optimizer.param_groups[0]["fused"] = True
+        model.learn(self.steps, callback=episodes)
+        th.distributions.Distribution.set_default_validate_args(True)
         bins = np.linspace(0, self.steps, N_BINS + 1)
         return {
             "sum": np.histogram(episodes.ends, bins, weights=episodes.returns)[0].round(1).tolist(),

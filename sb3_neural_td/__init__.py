@@ -1,9 +1,28 @@
 """A Neural TD critic for Stable-Baselines3."""
 
+from sb3_neural_td.algorithms.callback import NeuralTDCallback
+from sb3_neural_td.algorithms.continuous import DDPG, SAC, TD3
+from sb3_neural_td.algorithms.dqn import DQN
+from sb3_neural_td.algorithms.on_policy import A2C, PPO
+from sb3_neural_td.algorithms.policies import NeuralTDPolicy
 from sb3_neural_td.core.learner import Report
 from sb3_neural_td.critic import NeuralTDCritic
 from sb3_neural_td.data.buffer import SarsaBuffer
 from sb3_neural_td.data.collect import collect
 from sb3_neural_td.data.transitions import Transitions
 
-__all__ = ["NeuralTDCritic", "Report", "SarsaBuffer", "Transitions", "collect"]
+__all__ = [
+    "A2C",
+    "DDPG",
+    "DQN",
+    "PPO",
+    "SAC",
+    "TD3",
+    "NeuralTDCallback",
+    "NeuralTDCritic",
+    "NeuralTDPolicy",
+    "Report",
+    "SarsaBuffer",
+    "Transitions",
+    "collect",
+]

@@ -85,8 +85,8 @@ class Stream:
         learner.change_units(inputs, values, shift, scale)
         return True
 
-    def regress(self, parts: list[np.ndarray], targets: np.ndarray, span: float) -> float:
-        """One update a row toward given targets, for algorithms that make their own; returns the ball's share."""
+    def regress(self, parts: list[np.ndarray], targets: np.ndarray, span: float) -> Report:
+        """One update a row toward given targets, for algorithms that make their own. Errors are those of a few rows."""
         learner, rows = self.learner, np.arange(len(targets))
         if learner.n_updates == 0:
             self.encoder.fit(parts)
@@ -95,4 +95,7 @@ class Stream:
             self.follow(parts, targets, len(targets))
         problem = Problem.regression(self.encoder.encode(parts), targets)
         learner.set_targets(problem, rows)
-        return learner.learn(problem, rows, min(learner.n_updates, span))
+        problem.returns, few = targets, rows[: max(len(rows) // 8, 8)]
+        errors = learner.errors(problem, few, targets[few])
+        bound = learner.learn(problem, rows, min(learner.n_updates, span))
+        return Report(len(rows), *errors, learner.network.distance(), bound)

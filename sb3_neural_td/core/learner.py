@@ -115,7 +115,7 @@ class Learner(nn.Module):
         else:
             self.network.multiply_output(factor)
         self.shift, self.scale = shift, scale
-        problem, size = Problem.regression(inputs, values), int(np.ceil(len(values) * self.options.updates_per_step))
+        problem, size = Problem.regression(inputs, values), int(np.ceil(len(values) * min(self.options.updates_per_step, 50)))
         self.set_targets(problem, np.arange(len(values)))
         self.learn(problem, self.rng().integers(len(values), size=size, dtype=np.int32), size)
 

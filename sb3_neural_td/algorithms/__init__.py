@@ -1,0 +1,1 @@
+"""Policies, the callback, and thin subclasses of SB3's algorithms."""

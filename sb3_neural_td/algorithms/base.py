@@ -1,0 +1,120 @@
+"""What all the policies share, and what all the algorithms share."""
+
+import io
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.save_util import load_from_zip_file
+
+from sb3_neural_td.algorithms.units import Units
+from sb3_neural_td.critic import NeuralTDCritic
+from sb3_neural_td.data.encoder import is_categorical
+from sb3_neural_td.data.files import atomic_write
+from sb3_neural_td.data.spaces import categories, subspaces
+
+if TYPE_CHECKING:
+    _Policy, _Algorithm = BasePolicy, BaseAlgorithm
+else:
+    _Policy = _Algorithm = object
+
+
+class WithCritic(_Policy):
+    """
+    A mixin for an SB3 policy that holds Neural TD critics.
+
+    :param critic_kwargs: Options of ``NeuralTDCritic``
+    """
+
+    critic: NeuralTDCritic
+
+    def __init__(self, *args: Any, critic_kwargs: dict[str, Any] | None = None, **kwargs: Any) -> None:
+        self.critic_options = dict(critic_kwargs or {})
+        if "gamma" in self.critic_options:
+            raise ValueError("The critic uses the algorithm's gamma: pass it there, not in critic_kwargs")
+        super().__init__(*args, **kwargs)
+        for space in [*subspaces(self.observation_space), self.action_space]:
+            if is_categorical(space) and categories(space)[0].any():
+                raise ValueError(f"SB3 ignores the start of {space}: wrap the env so that the space starts at 0")
+        self.units = Units(self.observation_space)
+
+    def new_critic(self, action_space: spaces.Space | None, index: int = 0, **defaults: Any) -> NeuralTDCritic:
+        """A critic seeded by the model's seed, without drawing from the generators that the actor uses."""
+        kwargs = {"seed": th.initial_seed() % 2**63} | defaults | self.critic_options
+        if kwargs["seed"] is not None:
+            kwargs["seed"] += index
+        return NeuralTDCritic(self.observation_space, action_space, **kwargs)
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return super()._get_constructor_parameters() | {"critic_kwargs": self.critic_options}
+
+    def save(self, path: Any) -> None:
+        with atomic_write(path) as file:
+            super().save(file)  # type: ignore[arg-type]
+
+
+class NeuralTDAlgorithm(_Algorithm):
+    """A mixin for an SB3 algorithm: it swaps in our policy, opens stock checkpoints, and saves atomically."""
+
+    #: The mixin that turns a stock policy class into ours
+    policy_mixin: ClassVar[type[WithCritic]]
+    #: The class from which the stock algorithm's policies derive
+    stock_policy: ClassVar[type[BasePolicy]]
+    policy: Any
+    gamma: float
+
+    @property
+    def critic(self) -> NeuralTDCritic:
+        """The critic, in the env's raw units."""
+        return self.policy.critic
+
+    def _setup_model(self) -> None:
+        self.policy_class = self._with_critic(self.policy_class)
+        super()._setup_model()  # type: ignore[safe-super]
+        self._share_gamma()
+
+    def _share_gamma(self) -> None:
+        for module in self.policy.modules():
+            if isinstance(module, NeuralTDCritic):
+                module.gamma = self.gamma
+
+    @classmethod
+    def _with_critic(cls, stock: type[BasePolicy]) -> type[BasePolicy]:
+        if issubclass(stock, cls.policy_mixin):
+            return stock
+        if "Recurrent" in stock.__name__:
+            raise ValueError("Recurrent policies are not supported: the critic cannot see their hidden state")
+        if not issubclass(stock, cls.stock_policy):
+            raise ValueError(f"{cls.__name__} needs a policy derived from {cls.stock_policy.__name__}, got {stock.__name__}")
+        for ours in cls.policy_aliases.values():
+            if stock in ours.__bases__:
+                return ours
+        return type(f"NeuralTD{stock.__name__}", (cls.policy_mixin, stock), {"__module__": __name__})
+
+    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
+        """As in SB3. From a stock model's parameters, take the actor and leave the critic as it is."""
+        parameters = load_path_or_dict
+        if not isinstance(parameters, dict):
+            parameters = load_from_zip_file(parameters, device=device, load_data=False)[1]
+        if "policy" not in parameters or "units.reward_scale" in parameters["policy"]:
+            return super().set_parameters(parameters, exact_match, device)
+        actor = {name for name, _ in self.policy.named_parameters()}
+        if not actor:
+            raise ValueError("A stock DQN has no actor to keep: load it with stable_baselines3.DQN")
+        if exact_match and (missing := actor - parameters["policy"].keys()):
+            raise ValueError(f"The parameters lack {sorted(missing)}")
+        kept = {name: part for name, part in parameters.items() if name in ("policy", "actor.optimizer", "ent_coef_optimizer")}
+        return super().set_parameters(kept, False, device)
+
+    def save(self, path: str | os.PathLike | io.BufferedIOBase, *args: Any, **kwargs: Any) -> None:
+        """As in SB3, but a save that fails leaves the old file whole."""
+        if not isinstance(path, str | os.PathLike):
+            return super().save(path, *args, **kwargs)
+        contents = io.BytesIO()
+        super().save(contents, *args, **kwargs)
+        with atomic_write(path if Path(path).suffix else f"{path}.zip") as file:
+            file.write(contents.getbuffer())

@@ -1,0 +1,129 @@
+"""Actor-critic policies whose values come from a Neural TD critic."""
+
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy, MultiInputActorCriticPolicy
+from stable_baselines3.common.torch_layers import CombinedExtractor, MlpExtractor
+from torch import nn
+
+from sb3_neural_td.algorithms.base import WithCritic
+from sb3_neural_td.data.arrays import tree_map
+
+#: Fixed quantiles of π over which a Q critic is averaged, where the actions cannot be listed
+N_QUANTILES = 8
+
+
+class _Zeros(nn.Module):
+    def forward(self, latent: th.Tensor) -> th.Tensor:
+        return latent.new_zeros(latent.shape[0], 1)
+
+
+class ActorCriticMixin(WithCritic):
+    """
+    Replaces the value network of an ``ActorCriticPolicy``. The actor starts exactly as the stock one does.
+
+    :param critic_type: "V" learns V(s). "Q" learns the paper's Q(s, a), and V is its expectation under the policy.
+    """
+
+    quantiles: th.Tensor
+    get_distribution: Any
+    mlp_extractor: Any
+
+    def __init__(self, *args: Any, critic_type: str = "V", **kwargs: Any) -> None:
+        if critic_type not in ("V", "Q"):
+            raise ValueError(f'critic_type must be "V" or "Q", got {critic_type!r}')
+        super().__init__(*args, **kwargs)
+        self.critic_type, self.value_net = critic_type, _Zeros()
+        if type(self.mlp_extractor) is MlpExtractor:
+            self.mlp_extractor.value_net = nn.Sequential()
+            self.share_features_extractor, self.vf_features_extractor = True, self.features_extractor
+        learning_rate = self.optimizer.param_groups[0]["lr"]
+        self.optimizer = self.optimizer_class(self.parameters(), lr=learning_rate, **self.optimizer_kwargs)  # type: ignore[call-arg]
+        self.critic = self.new_critic(self.action_space if critic_type == "Q" else None)
+        size, generator = spaces.flatdim(self.action_space), th.Generator().manual_seed(0)
+        ranks = th.rand(N_QUANTILES, size, generator=generator).argsort(0)  # a Latin hypercube
+        self.register_buffer("quantiles", (ranks + 0.5) / N_QUANTILES, persistent=False)
+        #: Set by the callback for SB3's next call in a rollout, whose values it will fill in later in one batch
+        self.defer_values = False
+        #: How far a rollout has come without reaching the critic: 0, 1 once it has acted, 2 once it has asked for its last values
+        self.unfed = 0
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return super()._get_constructor_parameters() | {"critic_type": self.critic_type}
+
+    def set_training_mode(self, mode: bool) -> None:
+        unfed, self.unfed, self.defer_values = self.unfed, 0, False
+        if mode and unfed == 2:
+            raise RuntimeError(
+                "The Neural TD critic was not given this rollout, so it would never learn. Use the algorithm from "
+                "sb3_neural_td (also to load a model), or pass callback=NeuralTDCallback() to learn."
+            )
+        super().set_training_mode(mode)
+
+    def forward(self, obs: Any, *args: Any, **kwargs: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        deferred, self.defer_values = self.defer_values, False
+        actions, values, log_prob = super().forward(obs, *args, **kwargs)
+        if deferred:
+            return actions, values, log_prob
+        self.unfed = 1
+        return actions, self.state_values(obs), log_prob
+
+    def evaluate_actions(self, obs: Any, *args: Any, **kwargs: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor | None]:
+        values = self.state_values(obs)
+        return values, *super().evaluate_actions(obs, *args, **kwargs)[1:]  # type: ignore[misc]
+
+    def predict_values(self, obs: Any) -> th.Tensor:
+        """V(s), shape (n, 1), for observations and in the reward units that the algorithm sees."""
+        self.unfed = 2 if self.unfed else 0
+        values = self.state_values(obs)
+        # TRPO calls backward on its value loss, which must have something to reach.
+        return values.requires_grad_() if th.is_grad_enabled() and not th.compiler.is_compiling() else values
+
+    def state_values(self, obs: Any) -> th.Tensor:
+        raw = self.units.raw(obs)
+        if self.critic_type == "V":
+            return self.critic(raw)[:, None] / self.units.reward_scale
+        with th.no_grad():
+            actions, weights = self._representative_actions(obs)
+        repeated = tree_map(lambda part: th.cat([part] * len(actions)), raw)
+        q = self.critic(repeated, actions.flatten(0, 1)).reshape(len(actions), -1)
+        return (weights * q).sum(0)[:, None] / self.units.reward_scale
+
+    def _representative_actions(self, obs: Any) -> tuple[th.Tensor, th.Tensor | float]:
+        """(k, n, ...) actions in the env's units, and their weights. Nothing is sampled, so values repeat and export."""
+        outer, space = self.get_distribution(obs), self.action_space
+        inner, levels = outer.distribution, self.quantiles[:, None, :]
+        if isinstance(space, spaces.Discrete):
+            return th.arange(int(space.n), device=levels.device)[:, None].expand_as(inner.probs.T), inner.probs.T
+        if isinstance(space, spaces.Box):
+            actions = inner.loc + inner.scale * th.special.ndtri(levels)
+            low, high = (actions.new_tensor(bound).flatten() for bound in (space.low, space.high))
+            actions = low + (actions.tanh() + 1) / 2 * (high - low) if self.squash_output else actions.clamp(low, high)
+        elif isinstance(space, spaces.MultiBinary):
+            actions = (levels < inner.probs).float()
+        else:
+            actions = th.stack([(part.probs.cumsum(1) < levels[..., i, None]).sum(2) for i, part in enumerate(inner)], 2)
+        return actions, 1 / N_QUANTILES
+
+
+class NeuralTDPolicy(ActorCriticMixin, ActorCriticPolicy):
+    """
+    ``ActorCriticPolicy`` with a Neural TD critic. With a stock algorithm, pass ``NeuralTDCallback()`` to ``learn``.
+
+    Beside the stock arguments it takes ``critic_kwargs`` and ``critic_type``. Dict observations need no other class.
+    """
+
+    def __init__(self, observation_space: spaces.Space, *args: Any, **kwargs: Any) -> None:
+        if isinstance(observation_space, spaces.Dict):
+            kwargs.setdefault("features_extractor_class", CombinedExtractor)
+        super().__init__(observation_space, *args, **kwargs)
+
+
+class NeuralTDCnnPolicy(ActorCriticMixin, ActorCriticCnnPolicy):
+    """``ActorCriticCnnPolicy`` with a Neural TD critic."""
+
+
+class NeuralTDMultiInputPolicy(ActorCriticMixin, MultiInputActorCriticPolicy):
+    """``MultiInputActorCriticPolicy`` with a Neural TD critic."""

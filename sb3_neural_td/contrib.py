@@ -1,0 +1,66 @@
+"""TRPO and MaskablePPO with the Neural TD critic. They need the ``contrib`` extra."""
+
+from typing import Any, ClassVar
+
+from stable_baselines3.common.policies import BasePolicy
+
+from sb3_neural_td.algorithms.on_policy import OnPolicyMixin
+from sb3_neural_td.algorithms.policies import ActorCriticMixin
+
+try:
+    import sb3_contrib
+    from sb3_contrib.common.maskable import policies as maskable
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError("sb3_neural_td.contrib needs sb3-contrib: install the extra sb3_neural_td[contrib]") from error
+
+__all__ = ["TRPO", "MaskablePPO", "RecurrentPPO"]
+
+
+class MaskableMixin(ActorCriticMixin):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.critic_type == "Q":
+            raise ValueError('MaskablePPO needs critic_type="V": it asks for values without the masks that averaging Q needs')
+
+
+class NeuralTDMaskablePolicy(MaskableMixin, maskable.MaskableActorCriticPolicy):
+    """``MaskableActorCriticPolicy`` with a Neural TD critic."""
+
+
+class NeuralTDMaskableCnnPolicy(MaskableMixin, maskable.MaskableActorCriticCnnPolicy):
+    """``MaskableActorCriticCnnPolicy`` with a Neural TD critic."""
+
+
+class NeuralTDMaskableMultiInputPolicy(MaskableMixin, maskable.MaskableMultiInputActorCriticPolicy):
+    """``MaskableMultiInputActorCriticPolicy`` with a Neural TD critic."""
+
+
+class TRPO(OnPolicyMixin, sb3_contrib.TRPO):
+    """SB3-Contrib's TRPO with a Neural TD critic. It takes the stock arguments; ``gae_lambda`` defaults to 0.8."""
+
+    def _setup_model(self) -> None:
+        self.n_critic_updates = 1  # the one pass only measures train/value_loss
+        super()._setup_model()
+
+
+class MaskablePPO(OnPolicyMixin, sb3_contrib.MaskablePPO):
+    """SB3-Contrib's MaskablePPO with a Neural TD critic. It takes the stock arguments; ``gae_lambda`` defaults to 0.8."""
+
+    policy_mixin = MaskableMixin
+    stock_policy = maskable.MaskableActorCriticPolicy
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": NeuralTDMaskablePolicy,
+        "CnnPolicy": NeuralTDMaskableCnnPolicy,
+        "MultiInputPolicy": NeuralTDMaskableMultiInputPolicy,
+    }
+
+
+class RecurrentPPO:
+    """Refused: recurrent values depend on a hidden state that the critic cannot see."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError("RecurrentPPO is not supported: the critic cannot see its hidden state. Use PPO with VecFrameStack.")
+
+    @classmethod
+    def load(cls, *args: Any, **kwargs: Any) -> "RecurrentPPO":
+        return cls()
