@@ -1,8 +1,12 @@
 """The one class that users hold."""
 
+import copy
+import math
 import os
 import zipfile
 from collections.abc import Sequence
+from dataclasses import astuple
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -18,10 +22,12 @@ from sb3_neural_td.data.arrays import leaves, take
 from sb3_neural_td.data.encoder import Encoder, count_numbers
 from sb3_neural_td.data.extractor import SmallCNN
 from sb3_neural_td.data.files import FORMAT_VERSION, atomic_write, check_version, reading
+from sb3_neural_td.data.normalization import trained_normalizer
 from sb3_neural_td.data.policies import BatchPolicy, seeded
 from sb3_neural_td.data.spaces import SIMPLE, arrange, describe, is_image, read, rebuild, subspaces
 from sb3_neural_td.data.table import Rows, check_rows, tabulate
 from sb3_neural_td.data.transitions import Transitions
+from sb3_neural_td.data.window import longest_batch
 from sb3_neural_td.stream import Stream
 
 
@@ -100,13 +106,23 @@ class NeuralTDCritic(nn.Module):
         rows = self._check(data, backup, temperature)
         if rows.discounts.min() == 1:
             raise ValueError("gamma = 1 needs episodes that end, but terminated is false in every row")
+        encoder = copy.deepcopy(self.encoder)  # until the table is made, a refusal or Ctrl-C changes nothing
+        encoder.fit(rows.parts)
+        problem = tabulate(rows, encoder)
         self.stream = Stream(self.encoder, self.learner)
-        self.encoder.fit(rows.parts)
-        return self.learner.fit(tabulate(rows, self.encoder))
+        self.encoder.load_state_dict(encoder.state_dict())
+        return self.learner.fit(problem)
 
     def update(self, data: Transitions, backup: str = "policy", temperature: float = 1.0) -> Report:
         """Learn from new rows and a window of recent ones, with work in proportion to the new. Arguments as for ``fit``."""
-        return self.stream.update(self._check(data, backup, temperature))
+        rows = self._check(data, backup, temperature)
+        longest = max(self.options.window, longest_batch(rows, self.encoder))
+        try:
+            reports = [self.stream.update(batch) for batch in rows.split(longest)]
+        except (KeyboardInterrupt, MemoryError):
+            self.stream.window = None  # it may hold half a batch
+            raise
+        return reports[0] if len(reports) == 1 else _joined(reports)
 
     def _require_actions(self, actions: Any) -> None:
         if (actions is None) != (self.action_space is None):
@@ -152,8 +168,16 @@ class NeuralTDCritic(nn.Module):
         """``predict`` for tensors, shape (n,): differentiable in the inputs, and free of checks so that it exports."""
         self._require_actions(actions)
         parts = arrange(self.observation_space, observations)
-        n = parts[0].reshape(-1, *self.encoder.spaces[0].shape).shape[0]
-        values, columns = self.encoder(parts if actions is None else [*parts, actions], n)
+        n = parts[0].numel() // math.prod(self.encoder.spaces[0].shape)
+        parts += [] if actions is None else [actions]
+        size = 256 if self.encoder.images else 1 + 2**20 // max(self.options.width, self.encoder.n_active)
+        if th.compiler.is_compiling() or th.jit.is_tracing() or n <= size:
+            return self._forward(parts, n)
+        batches = zip(*(part.split(size) for part in parts), strict=True)  # so that the activations stay small
+        return th.cat([self._forward(list(batch), len(batch[0])) for batch in batches])
+
+    def _forward(self, parts: list[th.Tensor], n: int) -> th.Tensor:
+        values, columns = self.encoder(parts, n)
         frames = th.arange(n, device=values.device) if self.encoder.images else None
         return self.learner(Inputs(values, columns, self.encoder.channels_first(parts), frames))
 
@@ -164,18 +188,19 @@ class NeuralTDCritic(nn.Module):
         :param policy: For a Q critic, the policy under which V is the expectation of Q
         """
         gae_lambda = checked("gae_lambda", gae_lambda)
-        rows = check_rows(data, self.observation_space, None, self.gamma, "policy", 1.0)
+        rows = check_rows(data, self.observation_space, None, checked("gamma", self.gamma), "policy", 1.0)
+        ends = np.flatnonzero(rows.successors < 0)
         if self.action_space is None:
-            values, ends = self.values(rows.parts), np.flatnonzero(rows.successors < 0)
-            last = self.values(rows.next_parts, ends)
+            values, last = self.values(rows.parts), self.values(rows.next_parts, ends)
         elif policy is None:
             raise ValueError("Advantages need V, so a Q critic needs the policy to average over: pass policy=")
         else:
-            ends, actor = np.flatnonzero(rows.successors < 0), BatchPolicy(policy, self.observation_space, self.action_space)
-            with seeded(self.learner.seed):
-                values, last = (
-                    actor.expectation(self.predict, s) for s in (data.observations, take(data.next_observations, ends))
-                )
+            normalizer = trained_normalizer(policy)
+            normalize = normalizer and normalizer.normalize_obs
+            actor = BatchPolicy(policy, self.observation_space, self.action_space, normalize=normalize)
+            with seeded(self.learner.seed, policy):
+                values = actor.expectation(self.predict, data.observations)
+                last = actor.expectation(self.predict, take(data.next_observations, ends))
         next_values = values[rows.successors]
         next_values[ends] = last
         returns, one_step = np.zeros(len(data)), rows.rewards + rows.discounts * next_values
@@ -210,11 +235,23 @@ class NeuralTDCritic(nn.Module):
             check_version(contents["format_version"], path)
             observation_space, action_space = map(rebuild, contents["spaces"])
             critic = cls(observation_space, action_space, seed=0, **contents["options"], **extractor)
-            if matches := critic.extractor_name == contents["extractor"]:
+            sizes = {state["learner.network.initial"].shape for state in (critic.state_dict(), contents["state"])}
+            if matches := contents["extractor"] is None or (
+                critic.extractor_name == contents["extractor"] and len(sizes) == 1
+            ):
                 critic.load_state_dict(contents["state"])
         if not matches:
-            raise ValueError(f"{path} was saved with its own extractor: pass features_extractor_class={contents['extractor']}")
+            raise ValueError(
+                f"{path} was saved with another extractor: pass features_extractor_class={contents['extractor']} "
+                "and the same features_extractor_kwargs"
+            )
         return critic.to(device)
+
+
+def _joined(reports: list[Report]) -> Report:
+    """One report for batches of equal length."""
+    n_updates, errors, explained, distances, bound, _ = zip(*map(astuple, reports), strict=True)
+    return Report(sum(n_updates), fmean(np.square(errors)) ** 0.5, fmean(explained), distances[-1], fmean(bound))
 
 
 def _select(space: spaces.Space, keys: Sequence[str] | None) -> spaces.Space:

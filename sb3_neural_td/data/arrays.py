@@ -61,9 +61,8 @@ def as_array(data: Any, name: str) -> np.ndarray:
         row = next((i for i, shape in enumerate(shapes) if shape != shapes[0]), 0)
         raise ValueError(f"{name}: row {row} has shape {shapes[row]}, but all rows must have one regular shape") from None
     if array.dtype.kind not in "biuf":
-        row = next(
-            (i for i, item in enumerate(np.atleast_1d(array)) if np.array(np.array(item).tolist()).dtype.kind not in "biuf"), 0
-        )
+        kinds = (np.array(np.array(item).tolist()).dtype.kind for item in (data if array.ndim else []))
+        row = next((i for i, kind in enumerate(kinds) if kind not in "biuf"), 0)
         raise ValueError(f"{name}: row {row} does not hold real numbers")
     return array
 
@@ -74,16 +73,18 @@ def as_tree(data: Any, name: str, n: int) -> Any:
         data = data.tolist()
     if isinstance(data, Mapping):
         return {key: as_tree(part, f"{name}[{key!r}]", n) for key, part in data.items()}
-    if isinstance(data, Parts) or (
-        isinstance(data, tuple) and len(data) != n and all(map(_is_sized, data)) and len(data[0]) == n
-    ):
-        return Parts(as_tree(part, f"{name}[{i}]", n) for i, part in enumerate(data))
     if isinstance(data, list | tuple) and len(data):
-        if isinstance(data[0], Mapping):
-            return as_tree(transpose(data, name), name, n)
-        if isinstance(data[0], tuple) and any(map(_is_sized, data[0])):
+        if isinstance(data, Parts) or (isinstance(data, tuple) and len(data) != n and all(_has_rows(x, n) for x in data)):
+            return Parts(as_tree(part, f"{name}[{i}]", n) for i, part in enumerate(data))
+        if isinstance(data[0], Mapping) or (isinstance(data[0], tuple) and any(map(_is_sized, data[0]))):
             return as_tree(transpose(data, name), name, n)
     return as_array(data, name)
+
+
+def _has_rows(item: Any, n: int) -> bool:
+    if isinstance(item, Mapping):
+        return all(_has_rows(part, n) for part in item.values())
+    return _is_sized(item) and (len(item) == n or (isinstance(item, tuple) and all(_has_rows(part, n) for part in item)))
 
 
 def _is_sized(item: Any) -> bool:

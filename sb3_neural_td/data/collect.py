@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_neural_td.core.options import checked, count
 from sb3_neural_td.data.arrays import tree_map
 from sb3_neural_td.data.buffer import SarsaBuffer, describe_env
-from sb3_neural_td.data.normalization import find_normalizer, raw_units
+from sb3_neural_td.data.normalization import find_normalizer, raw_units, trained_normalizer
 from sb3_neural_td.data.policies import BatchPolicy, seeded
 from sb3_neural_td.data.spaces import read
 from sb3_neural_td.data.transitions import Transitions
@@ -32,8 +32,8 @@ class Runner:
     def _observe(self, observations: Any) -> None:
         self.observations = tree_map(np.array, observations)  # the env may reuse its arrays
         if self.policy.uses_masks:
-            call = self.env.env_method if isinstance(self.env, VecEnv) else self.env.unwrapped.call
             try:
+                call = self.env.env_method if isinstance(self.env, VecEnv) else self.env.unwrapped.call
                 self.masks = np.stack(call("action_masks"))
             except AttributeError as error:
                 raise ValueError("The policy takes action masks, but the env has no action_masks method") from error
@@ -46,8 +46,11 @@ class Runner:
             observations = self.env.reset()
         else:
             observations = self.env.reset(seed=seed)[0]
-        self._observe(read(self.buffer.observation_space, observations, "the env's first observations"))
+        self._begin(observations)
         self.buffer.reset()
+
+    def _begin(self, observations: Any) -> None:
+        self._observe(read(self.buffer.observation_space, observations, "the env's first observations"))
 
     def step(self, actions: np.ndarray | None = None) -> dict[str, Any]:
         """Step every env, by default with the policy's actions; return what ``SarsaBuffer.add`` recorded."""
@@ -61,8 +64,16 @@ class Runner:
             hidden = done & (self.buffer.mode == AutoresetMode.SAME_STEP)
             record["next_masks"] = np.where(hidden.reshape(-1, *[1] * (masks.ndim - 1)), masks, self.masks)
         if self.buffer.mode == AutoresetMode.DISABLED and done.any():
-            self._observe(self.env.reset(options={"reset_mask": done})[0])
+            self._begin(self.env.reset(options={"reset_mask": done})[0])
         return record
+
+
+class _KeepFinalObservation(gym.Wrapper):
+    """Vector envs that reset at once do not copy the final observation, so an env that reuses its array would lose it."""
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return copy.deepcopy(observation) if terminated or truncated else observation, reward, terminated, truncated, info
 
 
 @contextmanager
@@ -80,17 +91,13 @@ def running(
             view = gym.Wrapper(env)
             view.metadata, view.close = dict(env.metadata), lambda: None  # type: ignore[method-assign]
             env = SyncVectorEnv([lambda: view], autoreset_mode=AutoresetMode.DISABLED)
-        observation_space, action_space, *_ = describe_env(env)
-        if find_normalizer(env) is None:  # a model that was trained under VecNormalize still needs it
-            normalizer = getattr(policy, "get_vec_normalize_env", lambda: None)()
-        else:
-            normalizer = stack.enter_context(raw_units(env))
-        stack.enter_context(seeded(seed))
-        if seed is not None:  # DQN, and often a plain function, explores with an action space's own generator
-            owners = [policy, env, *getattr(env, "envs", [])[:1]]
-            for space in [owner.action_space for owner in owners if hasattr(owner, "action_space")]:
-                stack.callback(setattr, space, "_np_random", copy.deepcopy(space._np_random))
-                space.seed(seed)
+        observation_space, action_space, _, mode = describe_env(env)
+        normalizer = trained_normalizer(policy) if find_normalizer(env) is None else stack.enter_context(raw_units(env))
+        copies = getattr(env.unwrapped, "envs", [])
+        stack.enter_context(seeded(seed, policy, env, *copies[:1]))
+        if mode == AutoresetMode.SAME_STEP:
+            stack.callback(copies.__setitem__, np.s_[:], list(copies))
+            copies[:] = map(_KeepFinalObservation, copies)
         actor = BatchPolicy(policy, observation_space, action_space, deterministic, normalizer and normalizer.normalize_obs)
         runner = Runner(actor, env)
         # Env i gets seed + i. Spreading the seeds keeps runs with neighbouring ones from sharing episodes.

@@ -13,6 +13,8 @@ from sb3_neural_td.core.problem import Inputs
 from sb3_neural_td.data.spaces import categories, is_image, subspaces
 
 MAX_INPUTS = 2**16
+#: Numbers in one table of encoded rows, at four bytes each
+MAX_TABLE = 2**31
 #: Whitening costs the square of the inputs' number for each row. More inputs than this are only standardised.
 MAX_WHITENED = 512
 #: Rows from which the scales are estimated
@@ -106,11 +108,21 @@ class Encoder(nn.Module):
 
     def channels_first(self, parts: list[Any]) -> tuple[Any, ...]:
         """Views of the images, arrays or tensors, as (n, channels, height, width)."""
-        shapes = [self.spaces[i].shape for i in self.images]
+        shapes = [parts[i].shape[-3:] if parts[i].ndim >= 3 else self.spaces[i].shape for i in self.images]
         stacks = [parts[i].reshape(-1, *shape) for i, shape in zip(self.images, shapes, strict=True)]
         return tuple(x if np.argmin(x.shape[1:]) == 0 else x.swapaxes(1, 3).swapaxes(2, 3) for x in stacks)
 
+    @property
+    def row_size(self) -> int:
+        """The numbers in one encoded row."""
+        return self.n_active + len(self.code_values)
+
     def empty(self, n: int) -> Inputs:
+        if n * self.row_size > MAX_TABLE:
+            raise ValueError(
+                f"{n:,} encoded rows, next inputs included, hold {n * self.row_size:,} numbers; the limit is {MAX_TABLE:,}. "
+                "Use fewer rows or a smaller window."
+            )
         return Inputs(np.zeros((n, self.n_active), np.float32), np.zeros((n, len(self.code_values)), np.int32))
 
     @th.no_grad()

@@ -19,6 +19,11 @@ def find_normalizer(env: Any) -> VecNormalize | None:
     return found[0] if found else None
 
 
+def trained_normalizer(policy: Any) -> VecNormalize | None:
+    """The ``VecNormalize`` under which an SB3 model was trained, and which it needs to read raw observations."""
+    return getattr(policy, "get_vec_normalize_env", lambda: None)()
+
+
 def can_undo(normalizer: VecNormalize | None, env: Any) -> bool:
     """Whether the observations of ``env`` are the normaliser's own, not stacked or reshaped by a wrapper around it."""
     return normalizer is not None and normalizer.norm_obs and normalizer.venv.observation_space == env.observation_space

@@ -2,8 +2,8 @@
 
 import inspect
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -19,21 +19,24 @@ BATCH = 1024
 
 
 @contextmanager
-def seeded(seed: int | None) -> Iterator[None]:
-    """Seed the global generators, from which SB3's policies draw, and put them back afterwards."""
-    if seed is None:
-        yield
-        return
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with th.random.fork_rng(devices=range(th.cuda.device_count()) if th.cuda.is_initialized() else []):
+def seeded(seed: int | None, *owners: Any) -> Iterator[None]:
+    """
+    Seed the global generators, from which SB3's policies draw, and put them back afterwards.
+
+    :param owners: Their ``action_space`` is seeded too, because DQN and many plain functions explore with it
+    """
+    with ExitStack() as stack:
+        if seed is not None:
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
+            stack.enter_context(th.random.fork_rng(devices=range(th.cuda.device_count()) if th.cuda.is_initialized() else []))
             random.seed(seed)
             np.random.seed(seed % 2**32)
             (th.manual_seed if th.cuda.is_initialized() else th.default_generator.manual_seed)(seed)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+            for space in (owner.action_space for owner in owners if hasattr(owner, "action_space")):
+                stack.callback(setattr, space, "_np_random", space._np_random)
+                space.seed(seed)
+        yield
 
 
 def refuse_recurrent(policy: Any) -> None:
@@ -71,17 +74,20 @@ class BatchPolicy:
         self.network = getattr(policy, "policy", policy)
 
     def __call__(self, observations: Any, masks: np.ndarray | None = None) -> np.ndarray:
+        if self.uses_masks and masks is None:
+            raise ValueError("The policy takes action masks, and none are at hand here: only collect reads them from the env")
         n = n_rows(observations)
         if n > BATCH:
             chunks = [np.s_[at : at + BATCH] for at in range(0, n, BATCH)]
             return concatenate([self(take(observations, rows), take(masks, rows)) for rows in chunks])
-        seen = observations if self.normalize is None else self.normalize(observations)
+        seen = tree_map(np.array, observations)  # the policy may write into its input
+        seen = seen if self.normalize is None else self.normalize(seen)
         if self.batched:
             with self._fresh_noise(n):
                 extra = {"action_masks": masks} if self.uses_masks else {}
                 actions = self.policy.predict(seen, deterministic=self.deterministic, **extra)[0]
         else:
-            actions = [self.policy(tree_map(lambda array, i=i: array[i].copy(), seen)) for i in range(n)]
+            actions = [self.policy(tree_map(lambda array, i=i: array[i], seen)) for i in range(n)]
         actions = read(self.action_space, actions, "the policy's actions", bounded=True)
         if len(actions) != n:
             raise ValueError(f"The policy gave {len(actions)} actions for {n} observations")
@@ -105,5 +111,7 @@ class BatchPolicy:
 
     def expectation(self, q: Callable[[Any, np.ndarray], np.ndarray], observations: Any, n_draws: int = 16) -> np.ndarray:
         """The mean of ``q(observations, actions)`` over fresh draws of the actions."""
-        observations = read(self.observation_space, observations, "observations")
-        return np.mean([q(observations, self(observations)) for _ in range(1 if self.deterministic else n_draws)], axis=0)
+        batch, n_draws = read(self.observation_space, observations, "observations"), 1 if self.deterministic else n_draws
+        if isinstance(observations, Mapping):  # the policy may read keys that the critic's space leaves out
+            batch = {**observations, **batch}
+        return np.asarray(sum(q(batch, self(batch)) for _ in range(n_draws))) / n_draws

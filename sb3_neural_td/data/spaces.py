@@ -14,10 +14,10 @@ SIMPLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 def subspaces(space: spaces.Space) -> list[Any]:
     """The simple spaces inside ``space``, in the order of ``leaves(read(space, ...))``."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
+    if isinstance(space, spaces.Dict | spaces.Tuple) and len(space):
         return [leaf for part in (space.values() if isinstance(space, spaces.Dict) else space) for leaf in subspaces(part)]
-    if not isinstance(space, SIMPLE):
-        raise ValueError(f"Expected a Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple space, got {space!r}")
+    if not isinstance(space, SIMPLE) or 0 in (space.shape or ()):
+        raise ValueError(f"Expected a non-empty Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple space, got {space!r}")
     return [space]
 
 
@@ -63,14 +63,18 @@ def _read(space: spaces.Space, data: Any, name: str, bounded: bool) -> Any:
             raise ValueError(f"{name} must be a dict with the keys {list(space)}; {missing} are missing")
         return {key: _read(part, data[key], f"{name}[{key!r}]", bounded) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
-        if isinstance(data, list) and data and isinstance(data[0], tuple):
+        by_row = isinstance(data, list) or (type(data) is tuple and len(data) != len(space))
+        if by_row and data and isinstance(data[0], tuple):
             data = transpose(data, name)
         elif not isinstance(data, tuple):
             data = np.atleast_2d(as_array(data, name)).swapaxes(0, 1)
         if len(data) != len(space):
             raise ValueError(f"{name} has {len(data)} parts, but {space} has {len(space)}")
         return Parts(_read(part, data[i], f"{name}[{i}]", bounded) for i, part in enumerate(space))
-    array = _as_batch(space, as_array(data, name), name)
+    array = as_array(data, name)
+    if isinstance(data, Parts):  # rows of nested tuples, split before their space was known
+        array = np.moveaxis(array, 0, min(1, array.ndim - 1))
+    array = _as_batch(space, array, name)
     check_finite(array, name)
     return _check_members(space, array, name, bounded)
 
@@ -91,7 +95,8 @@ def _as_batch(space: Any, array: np.ndarray, name: str) -> np.ndarray:
 def _check_members(space: Any, array: np.ndarray, name: str, bounded: bool) -> np.ndarray:
     outside = "which is outside the space"
     if isinstance(space, spaces.MultiBinary):
-        refuse_rows((array != 0) & (array != 1), array, name, outside)
+        if array.dtype.kind == "f" or array.min() < 0 or array.max() > 1:
+            refuse_rows((array != 0) & (array != 1), array, name, outside)
     elif not isinstance(space, spaces.Box):
         start, sizes = (part.reshape(space.shape) for part in categories(space))
         bad = (array < start) | (array >= start + sizes)
@@ -100,7 +105,7 @@ def _check_members(space: Any, array: np.ndarray, name: str, bounded: bool) -> n
     elif is_image(space) and space.dtype == np.uint8 and array.dtype != np.uint8:
         refuse_rows((array < 0) | (array > 255) | (array != np.round(array)), array, name, "but pixels are whole, 0 to 255")
         return array.astype(np.uint8)
-    elif bounded:
+    elif bounded and ((array < space.low) | (array > space.high)).any():
         slack = 1e-5 * np.maximum(np.abs(array, dtype=np.float64), 1)  # rounding in a rescaled action
         refuse_rows((array + slack < space.low) | (array - slack > space.high), array, name, outside)
     return array

@@ -1,6 +1,8 @@
 """From checked transitions to the learner's ``Problem``."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ from gymnasium import spaces
 
 from sb3_neural_td.core.options import checked
 from sb3_neural_td.core.problem import Problem
-from sb3_neural_td.data.arrays import leaves
+from sb3_neural_td.data.arrays import check_finite, leaves
 from sb3_neural_td.data.encoder import Encoder
 from sb3_neural_td.data.spaces import read
 from sb3_neural_td.data.transitions import Transitions, keep_equal
@@ -40,6 +42,24 @@ class Rows:
     @property
     def n_next(self) -> int:
         return 1 if self.candidates is None else len(self.candidates)
+
+    def split(self, longest: int) -> Iterator["Rows"]:
+        """Consecutive batches of equal length, as if the stream had brought them one by one."""
+        n = len(self.rewards)
+        if n <= longest:
+            yield self
+            return
+        for start, stop in pairwise(np.linspace(0, n, 1 + -(-n // longest)).astype(int)):
+            rows = np.s_[start:stop]
+            links, cut = self.successors[rows], self.successors[rows] >= stop
+            yield replace(
+                self,
+                parts=[part[rows] for part in self.parts],
+                next_parts=[part[rows] for part in self.next_parts],
+                successors=np.where(cut | (links < 0), -1, links - start),
+                unfinished=self.unfinished[rows] | (cut & (self.candidates is None)),
+                **{name: getattr(self, name)[rows] for name in ("rewards", "discounts", "probabilities")},
+            )
 
     def next_inputs(self, rows: np.ndarray, n_parts: int) -> tuple[list[np.ndarray], np.ndarray]:
         """The ``parts`` and ``states`` with which ``Encoder`` encodes each candidate (s', a') of ``rows``."""
@@ -89,7 +109,8 @@ def check_rows(
             next_actions = field("next_actions", action_space)
             successors = keep_equal(successors, next_actions[0], parts[-1])
             next_parts += next_actions if candidates is None else []
-    rewards, discounts = data.rewards.astype(np.float64), gamma * ~data.terminated
+    rewards, discounts = np.ascontiguousarray(data.rewards, np.float64), gamma * ~data.terminated
+    check_finite(rewards, "rewards")  # Transitions holds the caller's arrays, which may have changed since
     return Rows(parts, next_parts, candidates, rewards, discounts, probabilities, successors, unfinished, beta)
 
 
@@ -97,9 +118,9 @@ def tabulate(rows: Rows, encoder: Encoder) -> Problem:
     """Encode fixed data. A next input that is some row's input, or has no value, is not stored again."""
     n, k = len(rows.rewards), rows.n_next
     extra = np.flatnonzero((rows.discounts > 0) & ((rows.successors < 0) | (rows.candidates is not None)))
-    next_rows = np.repeat(rows.successors.clip(0)[:, None], k, axis=1).astype(np.int32)
-    next_rows[extra] = n + np.arange(len(extra) * k).reshape(-1, k)
     table = encoder.empty(n + len(extra) * k)
+    next_rows = np.repeat(rows.successors.clip(0).astype(np.int32)[:, None], k, axis=1)
+    next_rows[extra] = np.arange(n, len(table.values), dtype=np.int32).reshape(-1, k)
     encoder.write(table, 0, rows.parts)
     encoder.write(table, n, *rows.next_inputs(extra, encoder.n_parts))
     if encoder.images:

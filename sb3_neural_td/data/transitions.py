@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter, defaultdict
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 
 from sb3_neural_td.data import arrays
-from sb3_neural_td.data.arrays import Parts, as_column, as_flags, as_tree, leaves, named_leaves, refuse_rows, take, tree_map
+from sb3_neural_td.data.arrays import Parts, as_column, as_flags, as_tree, named_leaves, refuse_rows, take, tree_map
 from sb3_neural_td.data.files import FORMAT_VERSION, atomic_write, check_version, reading
 
 _TREES = ("observations", "next_observations", "actions", "next_actions", "next_probabilities")
@@ -51,19 +51,23 @@ class Transitions:
             if getattr(self, name) is not None or name.endswith("observations"):
                 clean[name] = as_tree(getattr(self, name), name, n)
         if self.successors is not None:
-            clean["successors"] = as_column(self.successors, "successors").astype(np.int64)
+            clean["successors"] = as_column(self.successors, "successors")
         for name, tree in clean.items():
             for label, leaf in named_leaves(tree, name):
                 if leaf.shape[:1] != (n,):
                     raise ValueError(f"{label} has {len(leaf) if leaf.ndim else 'no'} rows, but rewards has {n}")
                 arrays.check_finite(leaf, label)
             object.__setattr__(self, name, tree)
-        if self.successors is not None:
-            links = self.successors
-            bad = (links != -1) & ((links <= np.arange(n)) | (links >= n))
+        _check_alike(self.next_observations, self.observations)
+        if (links := self.successors) is not None:
+            whole = links.clip(-2, n).astype(np.int64) if links.dtype.kind == "f" else links.astype(np.int64, copy=False)
+            bad = (whole != links) | ((whole != -1) & ((whole <= np.arange(n)) | (whole >= n)))
             refuse_rows(bad, links, "successors", "but a successor must be a later row or -1")
+            object.__setattr__(self, "successors", whole)
         if (chances := self.next_probabilities) is not None:
-            sums = chances.reshape(n, -1).sum(1)
+            if getattr(chances, "ndim", 0) != 2:
+                raise ValueError("next_probabilities must be an array of shape (n, number of actions)")
+            sums = chances.sum(1)
             refuse_rows(chances < 0, chances, "next_probabilities", "which is negative")
             refuse_rows(np.abs(sums - 1) > 1e-3, sums, "the sum of next_probabilities", "but it must be 1")
 
@@ -114,10 +118,14 @@ class Transitions:
             return Parts(map(fetch, node)) if isinstance(node, list) else node and stored[node]
 
         with reading(path, "an .npz file of transitions") as file, np.load(file) as stored:
-            if "layout" not in stored:
-                return cls(**{field.name: stored[field.name] for field in fields(cls) if field.name in stored})
-            check_version(int(stored["format_version"]), path)
-            return cls(**fetch(json.loads(stored["layout"].item())))
+            if "layout" in stored:
+                check_version(int(stored["format_version"]), path)
+                found = fetch(json.loads(stored["layout"].item()))
+            else:
+                found = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
+        if missing := [field.name for field in fields(cls) if field.default is MISSING and field.name not in found]:
+            raise ValueError(f"{path} is not an .npz file of transitions: it lacks the arrays {missing}")
+        return cls(**found)
 
     @classmethod
     def from_rollout_buffer(cls, buffer: RolloutBuffer) -> "Transitions":
@@ -127,6 +135,10 @@ class Transitions:
         Every episode end counts as terminated, because SB3 has already added the time-limit bootstrap to that reward.
         The last step is dropped, because the buffer lacks its s'. Box actions are clipped, as the env received them.
         """
+        if not isinstance(buffer, RolloutBuffer) or hasattr(buffer, "hidden_states_pi"):
+            raise ValueError(
+                f"buffer must be the RolloutBuffer of a policy that is not recurrent, got {type(buffer).__name__}"
+            )
         steps, n_envs = buffer.buffer_size, buffer.n_envs
         if not buffer.full or steps < 2:
             raise ValueError(f"The rollout buffer must be full and hold two steps or more; it holds {buffer.pos} of {steps}")
@@ -152,13 +164,19 @@ class Transitions:
         )
 
 
+def _check_alike(next_observations: Any, observations: Any) -> None:
+    ends, starts = (dict(named_leaves(tree)) for tree in (next_observations, observations))
+    for label in starts | ends:
+        if label not in ends or label not in starts or ends[label].size != starts[label].size:
+            shapes = " and ".join(str(side[label].shape) if label in side else "nothing" for side in (ends, starts))
+            raise ValueError(f"next_observations{label} must have the shape of observations{label}, got {shapes}")
+
+
 def keep_equal(links: np.ndarray, ends: Any, starts: Any) -> np.ndarray:
     """``links``, with -1 wherever row i of ``ends`` differs from row ``links[i]`` of ``starts``."""
     same = links >= 0
     ending = dict(named_leaves(ends))
     for label, start in named_leaves(starts):
-        if label not in ending or ending[label].size != start.size:
-            raise ValueError(f"next_observations{label} must have the same shape as observations{label}, {start.shape}")
         end, size = ending[label], 1 + 2**22 // max(start[0].size, 1)
         for at in range(0, len(links), size):
             rows = np.s_[at : at + size]
@@ -173,8 +191,8 @@ def _stride(observations: Any, next_observations: Any) -> int:
     """The most common distance from a row to one that starts where it ends: the number of interleaved envs."""
 
     def keys(tree: Any, n: int) -> list[int]:
-        parts = [leaf[:n].astype(np.float32, copy=False) if leaf.dtype != np.uint8 else leaf[:n] for leaf in leaves(tree)]
-        return [hash(b"".join(part.tobytes() for part in row)) for row in zip(*parts, strict=True)]
+        parts = [leaf[:n] for _, leaf in sorted(named_leaves(tree))]
+        return [hash(b"".join(part.astype(np.float32).tobytes() for part in row)) for row in zip(*parts, strict=True)]
 
     starts = defaultdict(list)
     for row, key in enumerate(keys(observations, 1280)):

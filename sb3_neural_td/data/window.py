@@ -8,6 +8,14 @@ from sb3_neural_td.data.table import Rows
 
 #: A batch is linked to the one before it if that left at most this many episodes unfinished
 MAX_ENVS = 1024
+#: A window grows to hold a long batch, but not beyond about this many bytes
+MAX_GROWTH = 2**27
+
+
+def longest_batch(rows: Rows, encoder: Encoder) -> int:
+    """How many of these rows fill ``MAX_GROWTH``."""
+    raw = 2 * sum(part[:1].nbytes for part in rows.parts)
+    return MAX_GROWTH // (raw + 4 * (1 + rows.n_next) * (encoder.row_size + 4) + 64)
 
 
 class Window:
@@ -18,10 +26,10 @@ class Window:
             return np.zeros((copies * capacity, *array.shape[1:]), array.dtype)
 
         self.capacity, self.size, self.position, self.age = capacity, 0, 0, 0
-        # Row ``capacity + i`` of a store is the s' of row i. Numbers are float64, whatever the first batch was.
-        self.stores = [ring(part[:1].astype(float) if i in encoder.numbers else part, 2) for i, part in enumerate(like.parts)]
         self.candidates, self.n_next = like.candidates, like.n_next
         k, table = like.n_next, encoder.empty(capacity * (1 + like.n_next))
+        #: Row ``capacity + i`` of a store is the s' of row i
+        self.stores = [ring(part, 2) for part in like.parts]
         table = table._replace(frames=np.r_[:capacity, capacity + np.repeat(np.arange(capacity), k)])
         next_rows = capacity + np.arange(capacity * k, dtype=np.int32).reshape(-1, k)
         columns = (ring(like.rewards), ring(like.discounts), next_rows, ring(like.probabilities), np.full(capacity, -1))
@@ -45,10 +53,11 @@ class Window:
         problem, n = self.problem, len(rows.rewards)
         places = (self.position + np.arange(n)) % self.capacity
         waiting = self.unfinished[(self.unfinished - self.position) % self.capacity >= n]
-        for store, part in zip(self.stores, rows.parts, strict=True):
-            store[places] = part
-        for store, part in zip(self.stores, rows.next_parts, strict=False):
-            store[self.capacity + places] = part
+        for parts, at in ((rows.parts, places), (rows.next_parts, self.capacity + places)):
+            for i, part in enumerate(parts):
+                if part.dtype != self.stores[i].dtype:  # whole numbers in one batch must not round those of the next
+                    self.stores[i] = self.stores[i].astype(np.result_type(self.stores[i], part), copy=False)
+                self.stores[i][at] = part
         problem.rewards[places], problem.discounts[places] = rows.rewards, rows.discounts
         problem.probabilities[places], problem.beta = rows.probabilities, rows.beta
         problem.successors[places] = np.where(rows.successors < 0, -1, places[rows.successors])
