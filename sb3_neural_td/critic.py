@@ -84,6 +84,11 @@ class NeuralTDCritic(nn.Module):
         self.learner = Learner(make_network(self.options, *sizes, extractors, generator), self.options, seed)
         self.stream = Stream(self.encoder, self.learner)
 
+    def train(self, mode: bool = True) -> "NeuralTDCritic":
+        """The critic is the same in both modes. SB3 switches at every step, so its parts are not visited."""
+        self.training = mode
+        return self
+
     def get_extra_state(self) -> th.Tensor:
         return th.tensor([FORMAT_VERSION, self.gamma], dtype=th.float64)
 

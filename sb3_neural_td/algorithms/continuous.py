@@ -21,7 +21,8 @@ class ActorMixin(ReplayPolicy):
 
     def _build(self, lr_schedule: Any) -> None:
         self.actor = self.make_actor()
-        self.actor.optimizer = self.optimizer_class(self.actor.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
+        fused = {"fused": True} if self.optimizer_class is th.optim.Adam and not self.optimizer_kwargs else {}
+        self.actor.optimizer = self.optimizer_class(self.actor.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs | fused)  # type: ignore[call-arg]
         self.build_critics(self.critic_kwargs["n_critics"])
 
     def q_values(self, obs: Any, actions: th.Tensor, n_critics: int | None = None) -> th.Tensor:
@@ -31,7 +32,8 @@ class ActorMixin(ReplayPolicy):
         return th.stack([critic(raw, actions) for critic in list(self.critics)[:n_critics]], 1) / self.units.reward_scale
 
     def set_training_mode(self, mode: bool) -> None:
-        self.actor.set_training_mode(mode)
+        if mode != self.actor.training:
+            self.actor.set_training_mode(mode)
         self.training = mode
 
 

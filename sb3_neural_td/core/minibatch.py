@@ -43,16 +43,11 @@ class DeepNetwork(Network):
         self.batch_size, self.adaptive, self.gain = batch_size, adaptive, gain
         self.register_buffer("moments", self.initial.new_zeros(2, len(self.initial)))
         self.register_buffer("n_steps", th.zeros(()))
-        self.extractors = nn.ModuleList(extractors).eval()
+        self.extractors = nn.ModuleList(extractors).eval()  # a value must not depend on the rest of its batch
         for module in self.extractors.modules():
             for name, _ in list(module.named_parameters(recurse=False)):
                 delattr(module, name)
                 module.register_buffer(name, th.empty(0), persistent=False)
-
-    def train(self, mode: bool = True) -> "DeepNetwork":
-        """The extractors stay in evaluation mode, so that a value never depends on the rest of its batch."""
-        self.training = mode
-        return self
 
     def reset(self) -> None:
         super().reset()

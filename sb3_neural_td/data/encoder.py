@@ -39,9 +39,9 @@ def count_numbers(simple_spaces: list[Any]) -> int:
 
 class Encoder(nn.Module):
     """
-    Join [whitened observation, sines of it, a constant, standardised action, one-hot codes] and scale to length 1.
+    Join [whitened observation, sines of it, standardised action, a constant, one-hot codes] and scale to length 1.
 
-    The constant keeps the observation's magnitude, which x / ‖x‖ alone would lose. All of it is differentiable torch.
+    The constant keeps the observation's magnitude, which x / ‖x‖ alone would lose.
     Methods take ``parts``: the observation's arrays in the order of ``subspaces``, then the actions if there are any.
     """
 
@@ -76,6 +76,7 @@ class Encoder(nn.Module):
         self.unit = max(self.n_observed + len(sizes) - n_action_codes, 1) ** -0.5
         self.code_values = [self.unit] * (len(sizes) - n_action_codes) + [ACTION * self.unit] * n_action_codes
         self.register_buffer("offsets", th.as_tensor(n_dense + np.cumsum(sizes) - sizes - starts), persistent=False)
+        self.register_buffer("constants", th.tensor([CONSTANT, *self.code_values]), persistent=False)
         self.register_buffer("mean", th.zeros(n_numbers, dtype=th.float64))
         self.register_buffer("spread", th.ones(n_numbers, dtype=th.float64))
         self.register_buffer("whitening", th.eye(self.n_observed if self.n_observed <= MAX_WHITENED else 0))
@@ -83,28 +84,41 @@ class Encoder(nn.Module):
         self.register_buffer("phases", 2 * math.pi * th.rand(n_waves, generator=generator))
         self.register_buffer("n_fitted", th.zeros((), dtype=th.int64))
 
-    def _join(self, parts: list[Any], which: list[int], dtype: th.dtype) -> th.Tensor:
-        flat = [parts[i].reshape(-1, math.prod(self.spaces[i].shape)).to(dtype) for i in which]
-        return flat[0] if len(flat) == 1 else th.cat(flat, 1)
+    def forward(self, parts: list[Any], n: Any, states: Any = None) -> tuple[Any, Any]:
+        """
+        The ``values`` and ``columns`` of ``n`` rows. Images are not read.
 
-    def forward(self, parts: list[Any], n: Any) -> tuple[th.Tensor, th.Tensor]:
-        """The ``values`` and ``columns`` of ``n`` rows of tensors. Images are not read."""
-        constant = self.phases.new_full((n, 1), CONSTANT)
-        pieces = [constant]
-        if self.numbers:
+        The same lines serve tensors, differentiably, and NumPy arrays, which cost less in small batches.
+
+        :param states: The observation of each row, so that one with many actions is encoded once
+        """
+        xp: Any = th if isinstance(parts[0], th.Tensor) else np
+        own: Any = self._buffers if xp is th else {name: b.cpu().numpy() for name, b in self._buffers.items()}  # type: ignore[union-attr]
+
+        def cast(array: Any, dtype: Any) -> Any:
+            return array.to(dtype) if xp is th else array.astype(dtype, copy=False)
+
+        def join(which: list[int], dtype: Any) -> Any:
+            flat = [cast(parts[i].reshape(-1, math.prod(self.spaces[i].shape)), dtype) for i in which]
+            return flat[0] if len(flat) == 1 else xp.concatenate(flat, 1)
+
+        def standardised(which: list[int], inputs: slice) -> Any:
             # Centre in float64, so that a large offset does not swallow the signal. A constant input is left out.
-            inverse = th.where(self.spread > 0, self.spread.reciprocal(), 0.0)
-            z = ((self._join(parts, self.numbers, th.float64) - self.mean) * inverse).clamp(-CLIP, CLIP).float()
-            state = z[:, : self.n_observed] * self.unit
-            state = state @ self.whitening if len(self.whitening) else state
-            waves = th.addmm(self.phases, state, self.frequencies).sin() * (WAVES * (2 / max(len(self.phases), 1)) ** 0.5)
-            pieces = [state, waves, constant, z[:, self.n_observed :] * (ACTION * self.unit)]
-        columns = self.offsets.new_zeros((n, 0))
-        if self.codes:
-            columns = self._join(parts, self.codes, th.int64) + self.offsets
-            pieces.append(constant.new_tensor(self.code_values).expand(n, -1))
-        values = th.cat(pieces, 1)
-        return values / values.norm(dim=1, keepdim=True), columns
+            spread = xp.where(own["spread"][inputs] > 0, own["spread"][inputs], math.inf)
+            return cast(((join(which, xp.float64) - own["mean"][inputs]) / spread).clip(-CLIP, CLIP), xp.float32) * self.unit
+
+        rows, pieces = slice(None) if states is None else states, []
+        codes = [xp.broadcast_to(own["offsets"][:0], (n, 0))]
+        if self.n_observed:
+            state = standardised([i for i in self.numbers if i < self.n_parts], slice(self.n_observed))
+            state = state @ own["whitening"] if len(own["whitening"]) else state
+            waves = xp.sin(state @ own["frequencies"] + own["phases"]) * (WAVES * (2 / max(len(own["phases"]), 1)) ** 0.5)
+            pieces += [state[rows], waves[rows]]
+        if self.n_parts in self.numbers:
+            pieces.append(standardised([self.n_parts], slice(self.n_observed, None)) * ACTION)
+        codes += [join([i], xp.int64)[rows if i < self.n_parts else slice(None)] for i in self.codes]
+        values = xp.concatenate([*pieces, xp.broadcast_to(own["constants"], (n, len(own["constants"])))], 1)
+        return values / xp.sqrt(xp.einsum("ij,ij->i", values, values))[:, None], xp.concatenate(codes, 1) + own["offsets"]
 
     def channels_first(self, parts: list[Any]) -> tuple[Any, ...]:
         """Views of the images, arrays or tensors, as (n, channels, height, width)."""
@@ -125,7 +139,6 @@ class Encoder(nn.Module):
             )
         return Inputs(np.zeros((n, self.n_active), np.float32), np.zeros((n, len(self.code_values)), np.int32))
 
-    @th.no_grad()
     def write(self, table: Inputs, at: Any, parts: list[Any], states: np.ndarray | None = None) -> None:
         """
         Encode NumPy rows into ``table``, a few at a time so that the memory used stays small.
@@ -136,15 +149,13 @@ class Encoder(nn.Module):
         n, size = len(parts[0] if states is None else states), 1 + 2**18 // self.n_active
         for first in range(0, n, size):
             rows = np.s_[first : min(first + size, n)]
-            tensors: list[Any] = [None] * len(parts)
-            for i in self.numbers + self.codes:
-                chosen = parts[i][rows if states is None or i == self.n_parts else states[rows]]
-                tensors[i] = th.as_tensor(
-                    np.array(chosen, np.float64 if i in self.numbers else np.int64), device=self.mean.device
-                )
-            values, columns = self(tensors, rows.stop - first)
+            observed, shared = parts[: self.n_parts], None if states is None else states[rows]
+            if shared is None or len(parts[0]) > len(shared):
+                chosen, shared = rows if shared is None else shared, None
+                observed = [part[:0] if i in self.images else part[chosen] for i, part in enumerate(observed)]
+            values, columns = self.forward(observed + [part[rows] for part in parts[self.n_parts :]], rows.stop - first, shared)
             where = np.s_[at + first : at + rows.stop] if isinstance(at, int) else at[rows]
-            table.values[where], table.columns[where] = values.cpu().numpy(), columns.cpu().numpy()
+            table.values[where], table.columns[where] = values, columns
 
     def encode(self, parts: list[Any], states: np.ndarray | None = None) -> Inputs:
         table = self.empty(len(parts[0] if states is None else states))
