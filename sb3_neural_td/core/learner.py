@@ -14,6 +14,8 @@ from sb3_neural_td.core.problem import Inputs, Problem, lambda_returns
 
 #: Rows on which convergence and errors are measured
 N_PROBES = 4096
+#: Rows whose returns are computed at once, which bounds the memory of the intermediate arrays
+CHUNK = 2**17
 #: A stream's average spans at most ``averaging`` times the updates made for this many steps
 STREAM_MEMORY = 2000
 #: ``fit`` tests for convergence after these rounds, against the checkpoint with half the work
@@ -75,6 +77,9 @@ class Learner(nn.Module):
 
     def compute_returns(self, problem: Problem, rows: np.ndarray, td_lambda: float) -> np.ndarray:
         """Renew the λ-returns of ``rows`` (oldest first) with the averaged network; return their one-step targets."""
+        if len(rows) > CHUNK:
+            newest_first = [self.compute_returns(problem, part, td_lambda) for part in _chunks(rows)[::-1]]
+            return np.concatenate(newest_first[::-1])
         one_step, scores = self._back_up(problem, rows)
         following = scores[:, 0].copy()
         if scores.shape[1] > 1 and (linked := problem.successors[rows] >= 0).any():
@@ -84,6 +89,10 @@ class Learner(nn.Module):
 
     def set_targets(self, problem: Problem, rows: np.ndarray) -> None:
         """Aim ``rows`` at their λ-returns. Those with no successor, and all at λ = 0, bootstrap from the live weights."""
+        if len(rows) > CHUNK:
+            for part in _chunks(rows):
+                self.set_targets(problem, part)
+            return
         live = (problem.successors[rows] < 0) | (self.options.td_lambda == 0)
         discounts = problem.discounts[rows] * live
         known = np.where(live, problem.rewards[rows], problem.returns[rows])
@@ -113,7 +122,7 @@ class Learner(nn.Module):
         if factor < 0.01:  # next to the new scale there is nothing to keep, and tiny weights learn slowly
             self.network.reset()
         else:
-            self.network.multiply_output(factor)
+            self.network.multiply_output(min(factor, 1))  # doubled again and again, the weights would fill the ball
         self.shift, self.scale = shift, scale
         problem, size = Problem.regression(inputs, values), int(np.ceil(len(values) * min(self.options.updates_per_step, 50)))
         self.set_targets(problem, np.arange(len(values)))
@@ -174,9 +183,7 @@ class Learner(nn.Module):
         spread = _rms(self.network.outputs(problem.inputs, sample))
         largest = np.ptp(problem.rewards) / max(1 - problem.discounts.max(), 1 / len(problem.rewards)) if spread > 2 else 0
         if spread * self.scale < largest:  # beyond that the values are diverging, and the ball must hold them
-            self.network.multiply_output(1 / spread)
-            self.network.balls(result)[-1].div_(spread)
-            self.network.project(result)
+            self.network.multiply_output(1 / spread, result)
             self.scale *= spread
 
     def _settled(self, values: np.ndarray, earlier: np.ndarray | None, returns: np.ndarray) -> bool:
@@ -189,6 +196,10 @@ def units_of(values: np.ndarray) -> tuple[float, float]:
     """Mean and spread. The spread of constant values is kept above their rounding error."""
     mean = float(values.mean())
     return mean, max(float(values.std()), 1e-6 * abs(mean), 1e-20)
+
+
+def _chunks(rows: np.ndarray) -> list[np.ndarray]:
+    return [rows[at : at + CHUNK] for at in range(0, len(rows), CHUNK)]
 
 
 def _rms(values: np.ndarray) -> float:

@@ -67,10 +67,14 @@ class Network(nn.Module, ABC):
                 bound = True
         return bound
 
-    def multiply_output(self, factor: float) -> None:
-        """Exact while the result stays in the ball, because relu(c z) = c relu(z)."""
-        for weights in (self.live, self.average):
-            self.balls(weights)[-1].mul_(factor)
+    def multiply_output(self, factor: float, *others: th.Tensor) -> None:
+        """
+        Scale W - W(0) in the live, the averaged and any ``others`` weights. This is exact where no gate changes.
+
+        Scaling W itself would be exact everywhere, but small weights are switched off for good by the first large error.
+        """
+        for weights in (self.live, self.average, *others):
+            self.balls(weights)[-1].lerp_(self.balls(self.initial)[-1], 1 - factor)
             self.project(weights)
 
 

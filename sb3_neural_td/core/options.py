@@ -12,6 +12,9 @@ from sb3_neural_td.core.minibatch import DeepNetwork
 from sb3_neural_td.core.network import Network, WideNetwork
 
 MAX_WEIGHTS = 2**26
+#: With long steps, noisy targets can switch off every neuron at an input, and then nothing is learned there again.
+#: So one pair in so many starts with weights that are so much larger, and whose gates hardly move.
+STURDY_EVERY, STURDY_GAIN = 8, 16.0
 
 #: name: (type, lowest, highest)
 _RANGES = {
@@ -106,6 +109,8 @@ def make_network(
         )
     layers = [th.randn(n_inputs, m, generator=generator) / n_active**0.5]
     layers += [th.randn(m, m, generator=generator) * (2 / m) ** 0.5 for _ in range(options.depth - 1)]
+    if options.batch_size is None:
+        layers[0][:, :: 2 * STURDY_EVERY] *= STURDY_GAIN
     layers[-1][:, 1::2] = layers[-1][:, ::2]
     signs = th.tensor([1.0, -1.0]).repeat(m // 2)
     if options.batch_size is None:
