@@ -3,9 +3,11 @@
 import copy
 import math
 import os
+import pickle
 import zipfile
 from collections.abc import Sequence
 from dataclasses import astuple
+from multiprocessing.reduction import ForkingPickler
 from statistics import fmean
 from typing import Any
 
@@ -251,6 +253,10 @@ class NeuralTDCritic(nn.Module):
                 "and the same features_extractor_kwargs"
             )
         return critic.to(device)
+
+
+# Torch gives tensors to other processes in shared memory, where a worker's training would overwrite the sender's weights.
+ForkingPickler.register(NeuralTDCritic, lambda critic: (pickle.loads, (pickle.dumps(critic),)))
 
 
 def _joined(reports: list[Report]) -> Report:

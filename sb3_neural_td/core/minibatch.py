@@ -1,5 +1,7 @@
 """The mini-batch update in torch: any depth, device or feature extractor, with the same projection and averaging."""
 
+import threading
+
 import numpy as np
 import torch as th
 from torch import nn
@@ -8,6 +10,9 @@ from torch.optim.adam import adam
 from sb3_neural_td.core.kernel import backups
 from sb3_neural_td.core.network import Network, first_layer
 from sb3_neural_td.core.problem import Inputs, Problem
+
+#: ``functional_call`` swaps weights into a module and out again, which two threads must not do at once
+_SWAPPING = threading.Lock()
 
 
 class DeepNetwork(Network):
@@ -61,7 +66,7 @@ class DeepNetwork(Network):
     def forward(self, inputs: Inputs, weights: th.Tensor | None = None) -> th.Tensor:
         tensors = iter(self.balls(self.average if weights is None else weights))
         features = [
-            th.func.functional_call(extractor, {name: next(tensors) for name in names}, _as_float(images))
+            _extract(extractor, {name: next(tensors) for name in names}, images)
             for extractor, names, images in zip(self.extractors, self.names, inputs.images, strict=True)
         ]
         first, *hidden = tensors
@@ -121,5 +126,6 @@ class DeepNetwork(Network):
         return bound
 
 
-def _as_float(images: th.Tensor) -> th.Tensor:
-    return images / 255 if images.dtype == th.uint8 else images.float()
+def _extract(extractor: nn.Module, weights: dict[str, th.Tensor], images: th.Tensor) -> th.Tensor:
+    with _SWAPPING:
+        return th.func.functional_call(extractor, weights, images / 255 if images.dtype == th.uint8 else images.float())

@@ -153,7 +153,9 @@ class Encoder(nn.Module):
             if shared is None or len(parts[0]) > len(shared):
                 chosen, shared = rows if shared is None else shared, None
                 observed = [part[:0] if i in self.images else part[chosen] for i, part in enumerate(observed)]
-            values, columns = self.forward(observed + [part[rows] for part in parts[self.n_parts :]], rows.stop - first, shared)
+            values, columns = self.forward(
+                observed + [part[rows] for part in parts[self.n_parts :]], rows.stop - first, shared
+            )
             where = np.s_[at + first : at + rows.stop] if isinstance(at, int) else at[rows]
             table.values[where], table.columns[where] = values, columns
 

@@ -26,7 +26,8 @@ def arrange(space: spaces.Space, tree: Any) -> list[Any]:
     if isinstance(space, spaces.Dict):
         return [leaf for key, part in space.items() for leaf in arrange(part, tree[key])]
     if isinstance(space, spaces.Tuple):
-        return [leaf for part, item in zip(space, tree, strict=True) for leaf in arrange(part, item)]
+        items = tree.swapaxes(0, 1) if getattr(tree, "ndim", 0) > 1 else tree  # rows of plain numbers, as in Blackjack
+        return [leaf for part, item in zip(space, items, strict=True) for leaf in arrange(part, item)]
     return [tree]
 
 
