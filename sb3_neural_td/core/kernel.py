@@ -17,6 +17,14 @@ _LOOK_AHEAD = 4
 
 
 @_inlined
+def _vectors(n: int) -> np.ndarray:
+    """(n, 64) zeros that start on a cache line. Numba's own arrays may start halfway, which splits every access in two."""
+    spare = np.zeros(n * LANES + 16, np.float32)
+    start = -np.int64(spare.ctypes.data) % 64 // 4
+    return spare[start : start + n * LANES].reshape(n, LANES)
+
+
+@_inlined
 def _activations(weights: np.ndarray, base: int, values: np.ndarray, columns: np.ndarray, row: int) -> np.ndarray:
     """W_j · x for the block of neurons whose weights start at ``base``."""
     dense = values.shape[1] - columns.shape[1]
@@ -44,6 +52,37 @@ def _step(
         store(weights, at, load(weights, at) + splat(values[row, dense + i]) * gain)
         z = z + splat(values[following, dense + i]) * load(weights, base + columns[following, i])
     return z
+
+
+@_inlined
+def _fused_step(
+    live: np.ndarray,
+    initial: np.ndarray,
+    average: np.ndarray,
+    base: int,
+    values: np.ndarray,
+    rows: tuple[int, int, int],
+    gain: np.ndarray,
+    shrink: float,
+    rate: float,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """
+    ``_step``, the projection and the average for a block of neurons with dense inputs, loading each weight once.
+
+    :param rows: The row of the step, then x and x' of the following update
+    :return: W_j · x, W_j · x', (W_j - W_j(0)) · x and ‖W_j - W_j(0)‖², for the new weights
+    """
+    previous, row, next_row = rows
+    z = next_z = moved = squares = splat(0)
+    for i in range(values.shape[1]):
+        centre, mean, x = load(initial, base + i), load(average, base + i), splat(values[row, i])
+        offset = splat(shrink) * (load(live, base + i) - centre + splat(values[previous, i]) * gain)
+        w = centre + offset
+        store(live, base + i, w)
+        store(average, base + i, mean + splat(rate) * (w - mean))
+        z, next_z = z + x * w, next_z + splat(values[next_row, i]) * w
+        moved, squares = moved + x * offset, squares + offset * offset
+    return z, next_z, moved, squares
 
 
 @compiled
@@ -124,11 +163,13 @@ def td_updates(
     :return: How many projections found the weights outside the ball
     """
     blocks, d = len(signs), len(live) // len(signs)
-    gradient = np.zeros((blocks, LANES), np.float32)  # row j of ∇Q is gradient[j] times x
-    next_sums = np.zeros((next_rows.shape[1], LANES), np.float32)
+    gradient = _vectors(blocks)  # row j of ∇Q is gradient[j] times x
+    next_sums = _vectors(next_rows.shape[1])
     scores = np.zeros(next_rows.shape[1], np.float32)
     previous, move, shrink = order[0], 0.0, 1.0
     due, n_projections, n_bound, countdown = False, 0, 0, period
+    # Algorithm 1 to the letter projects and averages on every turn, so one pass that does everything is faster.
+    fused = period == 1 and columns.shape[1] == 0 and values.shape[1] == d and next_rows.shape[1] == 1
 
     for t in range(len(order) + 1):
         row = order[min(t, len(order) - 1)]  # the extra turn only finishes the last update
@@ -147,36 +188,49 @@ def td_updates(
         q = splat(0)
         distance = along = slope = 0.0
 
-        for block in range(blocks):
-            base = block * d
-            z = _step(live, base, values, columns, previous, splat(move) * load(gradient, block), row)
-            if due:
-                rate = splat(rates[n_projections])
-                for at in range(base, base + d):
-                    w, mean = load(live, at), load(average, at)
+        if due and fused:
+            rows, share = (previous, row, next_rows[row, 0] if n_next else row), rates[n_projections]
+            next_q = distances = alongs = slopes = splat(0)
+            for block in range(blocks):
+                gain, sign = splat(move) * load(gradient, block), load(signs, block)
+                z, next_z, moved, squares = _fused_step(live, initial, average, block * d, values, rows, gain, shrink, share)
+                gate = where_positive(z, sign)
+                store(gradient, block, gate)
+                q, next_q = q + gate * z, next_q + where_positive(next_z, sign) * next_z
+                distances, alongs, slopes = distances + squares, alongs + gate * moved, slopes + gate * gate
+            store(next_sums, 0, next_q)
+            distance, along, slope = total(distances), total(alongs), total(slopes)
+        else:
+            for block in range(blocks):
+                base = block * d
+                z = _step(live, base, values, columns, previous, splat(move) * load(gradient, block), row)
+                if due:
+                    rate = splat(rates[n_projections])
+                    for at in range(base, base + d):
+                        w, mean = load(live, at), load(average, at)
+                        if shrink < 1:
+                            w = load(initial, at) + splat(shrink) * (w - load(initial, at))
+                            store(live, at, w)
+                        store(average, at, mean + rate * (w - mean))
                     if shrink < 1:
-                        w = load(initial, at) + splat(shrink) * (w - load(initial, at))
-                        store(live, at, w)
-                    store(average, at, mean + rate * (w - mean))
-                if shrink < 1:
-                    z = _activations(live, base, values, columns, row)
+                        z = _activations(live, base, values, columns, row)
 
-            gate = where_positive(z, load(signs, block))
-            store(gradient, block, gate)
-            q = q + gate * z
-            for k in range(n_next):
-                next_z = _activations(live, base, values, columns, next_rows[row, k])
-                partial = where_positive(next_z, load(signs, block)) * next_z
-                store(next_sums, k, partial + load(next_sums, k) if block else partial)
+                gate = where_positive(z, load(signs, block))
+                store(gradient, block, gate)
+                q = q + gate * z
+                for k in range(n_next):
+                    next_z = _activations(live, base, values, columns, next_rows[row, k])
+                    partial = where_positive(next_z, load(signs, block)) * next_z
+                    store(next_sums, k, partial + load(next_sums, k) if block else partial)
 
-            if measure:
-                squares = splat(0)
-                for at in range(base, base + d):
-                    offset = load(live, at) - load(initial, at)
-                    squares = squares + offset * offset
-                distance += total(squares)
-                along += total(gate * (z - _activations(initial, base, values, columns, row)))
-                slope += total(gate * gate)
+                if measure:
+                    squares = splat(0)
+                    for at in range(base, base + d):
+                        offset = load(live, at) - load(initial, at)
+                        squares = squares + offset * offset
+                    distance += total(squares)
+                    along += total(gate * (z - _activations(initial, base, values, columns, row)))
+                    slope += total(gate * gate)
 
         n_projections += due
         target = rewards[row]
