@@ -203,7 +203,7 @@ class NeuralTDCritic(nn.Module):
             raise ValueError("Advantages need V, so a Q critic needs the policy to average over: pass policy=")
         else:
             normalizer = trained_normalizer(policy)
-            normalize = normalizer and normalizer.normalize_obs
+            normalize = normalizer.normalize_obs if normalizer else None
             actor = BatchPolicy(policy, self.observation_space, self.action_space, normalize=normalize)
             with seeded(self.learner.seed, policy):
                 values = actor.expectation(self.predict, data.observations)

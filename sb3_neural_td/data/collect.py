@@ -98,7 +98,9 @@ def running(
         if mode == AutoresetMode.SAME_STEP:
             stack.callback(copies.__setitem__, np.s_[:], list(copies))
             copies[:] = map(_KeepFinalObservation, copies)
-        actor = BatchPolicy(policy, observation_space, action_space, deterministic, normalizer and normalizer.normalize_obs)
+        actor = BatchPolicy(
+            policy, observation_space, action_space, deterministic, normalizer.normalize_obs if normalizer else None
+        )
         runner = Runner(actor, env)
         # Env i gets seed + i. Spreading the seeds keeps runs with neighbouring ones from sharing episodes.
         runner.reset(None if seed is None else int(np.random.default_rng(seed).integers(2**31)))
