@@ -1,5 +1,6 @@
 """A Neural TD critic for Stable-Baselines3."""
 
+from sb3_neural_td import paper
 from sb3_neural_td.algorithms.callback import NeuralTDCallback
 from sb3_neural_td.algorithms.continuous import DDPG, SAC, TD3
 from sb3_neural_td.algorithms.dqn import DQN
@@ -10,6 +11,7 @@ from sb3_neural_td.critic import NeuralTDCritic
 from sb3_neural_td.data.buffer import SarsaBuffer
 from sb3_neural_td.data.collect import collect
 from sb3_neural_td.data.transitions import Transitions
+from sb3_neural_td.evaluation import compare, evaluate
 
 __all__ = [
     "A2C",
@@ -25,4 +27,7 @@ __all__ = [
     "SarsaBuffer",
     "Transitions",
     "collect",
+    "compare",
+    "evaluate",
+    "paper",
 ]

@@ -3,11 +3,10 @@
 import io
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import load_from_zip_file
 
@@ -17,20 +16,18 @@ from sb3_neural_td.data.encoder import is_categorical
 from sb3_neural_td.data.files import atomic_write
 from sb3_neural_td.data.spaces import categories, subspaces
 
-if TYPE_CHECKING:
-    _Policy, _Algorithm = BasePolicy, BaseAlgorithm
-else:
-    _Policy = _Algorithm = object
+#: The base of a mixin, whose other attributes come from the SB3 class that it is mixed with
+Mixin: Any = object
 
 
-class WithCritic(_Policy):
+class WithCritic(Mixin):
     """
     A mixin for an SB3 policy that holds Neural TD critics.
 
     :param critic_kwargs: Options of ``NeuralTDCritic``
     """
 
-    critic: NeuralTDCritic
+    critic: Any
 
     def __init__(self, *args: Any, critic_kwargs: dict[str, Any] | None = None, **kwargs: Any) -> None:
         self.critic_options = dict(critic_kwargs or {})
@@ -44,7 +41,7 @@ class WithCritic(_Policy):
 
     def new_critic(self, action_space: spaces.Space | None, index: int = 0, **defaults: Any) -> NeuralTDCritic:
         """A critic seeded by the model's seed, without drawing from the generators that the actor uses."""
-        kwargs = {"seed": th.initial_seed() % 2**63} | defaults | self.critic_options
+        kwargs: dict[str, Any] = {"seed": th.initial_seed() % 2**63} | defaults | self.critic_options
         if kwargs["seed"] is not None:
             kwargs["seed"] += index
         return NeuralTDCritic(self.observation_space, action_space, **kwargs)
@@ -54,28 +51,28 @@ class WithCritic(_Policy):
 
     def save(self, path: Any) -> None:
         with atomic_write(path) as file:
-            super().save(file)  # type: ignore[arg-type]
+            super().save(file)
 
 
-class NeuralTDAlgorithm(_Algorithm):
+class NeuralTDAlgorithm(Mixin):
     """A mixin for an SB3 algorithm: it swaps in our policy, opens stock checkpoints, and saves atomically."""
 
     #: The mixin that turns a stock policy class into ours
     policy_mixin: ClassVar[type[WithCritic]]
     #: The class from which the stock algorithm's policies derive
     stock_policy: ClassVar[type[BasePolicy]]
-    policy: Any
-    gamma: float
-
-    @property
-    def critic(self) -> NeuralTDCritic:
-        """The critic, in the env's raw units."""
-        return self.policy.critic
+    policy_class: Any
+    #: The policy's ``NeuralTDCritic``, in the env's raw units
+    critic: Any
 
     def _setup_model(self) -> None:
         self.policy_class = self._with_critic(self.policy_class)
-        super()._setup_model()  # type: ignore[safe-super]
+        super()._setup_model()
+        self.critic = self.policy.critic
         self._share_gamma()
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "critic"]
 
     def _share_gamma(self) -> None:
         for module in self.policy.modules():
@@ -109,6 +106,15 @@ class NeuralTDAlgorithm(_Algorithm):
             raise ValueError(f"The parameters lack {sorted(missing)}")
         kept = {name: part for name, part in parameters.items() if name in ("policy", "actor.optimizer", "ent_coef_optimizer")}
         return super().set_parameters(kept, False, device)
+
+    @classmethod
+    def load(cls, *args: Any, **kwargs: Any) -> Any:
+        """As in SB3. A stock model's file gives its actor and settings, with a new critic."""
+        try:
+            return super().load(*args, **kwargs)
+        except (AttributeError, KeyError) as error:
+            # SB3 takes any ValueError for an old optimizer's state, and trips over the optimizers that we lack.
+            raise (error.__context__ if isinstance(error.__context__, ValueError) else error) from None
 
     def save(self, path: str | os.PathLike | io.BufferedIOBase, *args: Any, **kwargs: Any) -> None:
         """As in SB3, but a save that fails leaves the old file whole."""

@@ -16,8 +16,6 @@ from sb3_neural_td.data.normalization import can_undo, find_normalizer
 from sb3_neural_td.data.policies import BatchPolicy, refuse_recurrent
 from sb3_neural_td.data.transitions import Transitions
 
-AFTER = [True]
-
 
 def log_report(logger: Logger, report: Report, n_updates: int) -> None:
     for name in ("td_error", "explained_variance", "distance", "bound_fraction"):
@@ -90,12 +88,8 @@ class NeuralTDCallback(BaseCallback):
         critic.gamma = self.model.gamma
         self.policy.units.follow(self.model.env)
         data = self.buffer.get()
-        before = not AFTER[0] and critic.learner.n_updates
-        if before:
-            self._fill_in(data)
         log_report(self.logger, critic.update(data), critic.learner.n_updates)
-        if not before:
-            self._fill_in(data)
+        self._fill_in(data)
 
     def _on_training_end(self) -> None:
         self.policy.defer_values = False
@@ -108,8 +102,14 @@ class NeuralTDCallback(BaseCallback):
             return self.policy.critic.predict(observations)
         seen, size = self.policy.units.normalize_obs(observations), 512
         with th.no_grad():
-            batches = [obs_as_tensor(take(seen, np.s_[at : at + size]), self.model.device) for at in range(0, n_rows(seen), size)]
-            return (th.cat([self.policy.state_values(batch) for batch in batches]) * self.policy.units.reward_scale).cpu().numpy()[:, 0]
+            batches = [
+                obs_as_tensor(take(seen, np.s_[at : at + size]), self.model.device) for at in range(0, n_rows(seen), size)
+            ]
+            return (
+                (th.cat([self.policy.state_values(batch) for batch in batches]) * self.policy.units.reward_scale)
+                .cpu()
+                .numpy()[:, 0]
+            )
 
     def _fill_in(self, data: Transitions) -> None:
         """Write values, rewards and time-limit bootstraps, all in the present reward scale, and let SB3 compute GAE."""

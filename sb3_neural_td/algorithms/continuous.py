@@ -16,20 +16,21 @@ from sb3_neural_td.algorithms.off_policy import OffPolicyMixin, ReplayPolicy
 class ActorMixin(ReplayPolicy):
     """Replaces the critics and the target networks of a ``SACPolicy`` or a ``TD3Policy``."""
 
-    make_actor: Any
     critic_kwargs: dict[str, Any]  # the stock policy's, for its own critics
 
     def _build(self, lr_schedule: Any) -> None:
         self.actor = self.make_actor()
         fused = {"fused": True} if self.optimizer_class is th.optim.Adam and not self.optimizer_kwargs else {}
-        self.actor.optimizer = self.optimizer_class(self.actor.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs | fused)  # type: ignore[call-arg]
+        self.actor.optimizer = self.optimizer_class(
+            self.actor.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs | fused
+        )
         self.build_critics(self.critic_kwargs["n_critics"])
 
     def q_values(self, obs: Any, actions: th.Tensor, n_critics: int | None = None) -> th.Tensor:
         """Shape (n, critics), in the algorithm's units: observations as the actor sees them, and actions in [-1, 1]."""
-        low, high = (actions.new_tensor(bound).flatten() for bound in (self.action_space.low, self.action_space.high))  # type: ignore[attr-defined]
+        low, high = (actions.new_tensor(bound).flatten() for bound in (self.action_space.low, self.action_space.high))
         raw, actions = self.units.raw(obs), low + (actions + 1) / 2 * (high - low)
-        return th.stack([critic(raw, actions) for critic in list(self.critics)[:n_critics]], 1) / self.units.reward_scale
+        return th.stack([critic(raw, actions) for critic in self.critics[:n_critics]], 1) / self.units.reward_scale
 
     def set_training_mode(self, mode: bool) -> None:
         if mode != self.actor.training:
@@ -66,11 +67,12 @@ class ContinuousMixin(OffPolicyMixin):
 
     policy_mixin = ActorMixin
     policy_delay = 1
+    critic_target: Any
 
     def _create_aliases(self) -> None:
         # SB3 looks for batch-norm statistics under the targets' names.
         self.actor = self.actor_target = self.policy.actor
-        self.critic_target = self.critic
+        self.critic = self.critic_target = self.policy.critic
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "actor_target"]
@@ -85,11 +87,11 @@ class ContinuousMixin(OffPolicyMixin):
     def _env_actions(self, actions: np.ndarray) -> np.ndarray:
         return self.policy.unscale_action(actions.reshape(-1, *self.policy.action_space.shape))
 
-    def _next_values(self, next_observations: Any) -> np.ndarray:
+    def _next_values(self, next_observations: Any) -> tuple[np.ndarray, Any]:
         units = self.policy.units
         actions, bonus = self._next_actions(units.normalize_obs(next_observations))
         parts = [*self.policy.observed(next_observations), self._env_actions(actions.cpu().numpy())]
-        return np.min([critic.values(parts) for critic in self.policy.critics], 0) + (bonus * units.reward_scale).cpu().numpy()
+        return np.min([critic.values(parts) for critic in self.policy.critics], 0), (bonus * units.reward_scale).cpu().numpy()
 
     def _optimizers(self) -> list[th.optim.Optimizer]:
         return [self.actor.optimizer]

@@ -39,6 +39,7 @@ class DQNMixin(ReplayPolicy):
     def __init__(self, *args: Any, temperature: float | None = None, **kwargs: Any) -> None:
         self.temperature = None if temperature is None else checked("temperature", temperature)
         super().__init__(*args, **kwargs)
+        vars(self)["q_net"] = QScores(self)  # a view, not a submodule, so that the weights are saved once
 
     def _build(self, lr_schedule: Any) -> None:
         self.build_critics(1)
@@ -49,10 +50,6 @@ class DQNMixin(ReplayPolicy):
     @property
     def device(self) -> th.device:
         return self.critic.encoder.mean.device
-
-    @property
-    def q_net(self) -> QScores:
-        return QScores(self)
 
     def set_training_mode(self, mode: bool) -> None:
         self.training = mode
@@ -96,9 +93,13 @@ class DQN(OffPolicyMixin, sb3.DQN):
         # It has no parameters, so SB3's copy to the target does nothing.
         self.q_net = self.q_net_target = self.policy.q_net
 
-    def _next_values(self, next_observations: Any) -> np.ndarray:
-        scores, temperature = self.critic.action_values(next_observations), self.policy.temperature
-        return backups(scores, np.zeros((len(scores), 0), np.float32), np.inf if temperature is None else 1 / temperature)
+    def _next_values(self, next_observations: Any) -> tuple[np.ndarray, Any]:
+        scores = self.critic.action_values(next_observations)
+        no_probabilities = np.zeros((len(scores), 0), np.float32)
+        best = backups(scores, no_probabilities, np.inf)
+        if self.policy.temperature is None:
+            return best, 0.0
+        return best, backups(scores, no_probabilities, 1 / self.policy.temperature) - best
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         self._fit_critics(gradient_steps)

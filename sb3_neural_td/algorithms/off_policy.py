@@ -9,7 +9,6 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
 from sb3_neural_td.algorithms.base import NeuralTDAlgorithm, WithCritic
 from sb3_neural_td.algorithms.callback import log_report
-from sb3_neural_td.critic import NeuralTDCritic
 from sb3_neural_td.data.arrays import as_array, check_finite, named_leaves
 from sb3_neural_td.data.spaces import arrange, is_image, subspaces
 
@@ -27,17 +26,16 @@ UPDATES = [256]
 class ReplayPolicy(WithCritic):
     """A mixin for an off-policy policy: Q critics, and no target network."""
 
-    critics: Any
-
     def build_critics(self, n_critics: int, **defaults: Any) -> None:
         images = any(map(is_image, subspaces(self.observation_space)))
         deep = self.critic_options.get("batch_size") or (self.critic_options.get("depth") or 1) > 1
         defaults["updates_per_step"] = 16 if images else 64 if deep else UPDATES[0]
-        self.critics = th.nn.ModuleList(self.new_critic(self.action_space, i, **defaults) for i in range(n_critics))
+        self.critic, *twins = (self.new_critic(self.action_space, i, **defaults) for i in range(n_critics))
+        self.twins = th.nn.ModuleList(twins)
 
     @property
-    def critic(self) -> NeuralTDCritic:  # type: ignore[override]
-        return self.critics[0]
+    def critics(self) -> list[Any]:
+        return [self.critic, *self.twins]
 
     def observed(self, observations: Any) -> list[np.ndarray]:
         """The arrays that the critics read, from a batch of raw observations."""
@@ -55,13 +53,11 @@ class OffPolicyMixin(NeuralTDAlgorithm):
     _fitted_at = 0
     _owed = 0.0
     _check_at = 1
-
-    def _create_aliases(self) -> None:
-        """``critic`` and the like are properties here."""
+    _reward_range = (0.0, 0.0)
 
     @abstractmethod
-    def _next_values(self, next_observations: Any) -> np.ndarray:
-        """The backup: V(s') in raw units, for tensors of raw observations."""
+    def _next_values(self, next_observations: Any) -> tuple[np.ndarray, Any]:
+        """The backup at tensors of raw observations, in raw units: a part that is some Q(s', a'), and an entropy bonus."""
 
     def _env_actions(self, actions: np.ndarray) -> np.ndarray:
         """From the replay buffer's units to the env's."""
@@ -69,10 +65,14 @@ class OffPolicyMixin(NeuralTDAlgorithm):
 
     def _store_transition(self, replay_buffer: Any, action: Any, new_obs: Any, reward: Any, dones: Any, infos: Any) -> None:
         finals = [infos[i].get("terminal_observation") for i in np.flatnonzero(dones)]
-        for name, tree in [("rewards", reward), ("observations", new_obs), *(("final observation", final) for final in finals)]:
+        for name, tree in [
+            ("rewards", reward),
+            ("observations", new_obs),
+            *(("final observation", final) for final in finals),
+        ]:
             for label, leaf in named_leaves(tree, f"At step {self.num_timesteps}, the env's {name}"):
                 check_finite(np.atleast_1d(leaf), label)
-        super()._store_transition(replay_buffer, action, new_obs, reward, dones, infos)  # type: ignore[misc]
+        super()._store_transition(replay_buffer, action, new_obs, reward, dones, infos)
 
     def _backed_up(self, n_rows: int) -> tuple[list[np.ndarray], np.ndarray]:
         """Random rows of the replay buffer in raw units, and their targets."""
@@ -82,8 +82,15 @@ class OffPolicyMixin(NeuralTDAlgorithm):
         if normalizer := self._vec_normalize_env:  # keep its clip
             rewards = normalizer.unnormalize_reward(normalizer.normalize_reward(rewards))
         with th.no_grad():
-            targets = rewards[:, 0] + ((1 - dones) * discounts)[:, 0] * self._next_values(rows.next_observations)
-        check_finite(targets, "The replay buffer's targets")
+            values, bonus = self._next_values(rows.next_observations)
+        discounts = ((1 - dones) * discounts)[:, 0]
+        rewards = rewards[:, 0] + discounts * bonus
+        check_finite(rewards, "The replay buffer's rewards")
+        # No true value is beyond the extreme rewards' sums. The scales follow the targets, so this keeps the ball meaningful.
+        low, high = self._reward_range
+        low, high = self._reward_range = min(low, float(rewards.min())), max(high, float(rewards.max()))
+        horizon = 1 / max(1 - self.gamma, 1 / self.replay_buffer.buffer_size)
+        targets = rewards + discounts * values.clip(low * horizon, high * horizon)
         return [*self.policy.observed(rows.observations), self._env_actions(actions)], targets
 
     def _fit_critics(self, gradient_steps: int) -> None:

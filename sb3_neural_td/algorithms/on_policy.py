@@ -17,6 +17,7 @@ from sb3_neural_td.data.collect import collect
 class OnPolicyMixin(NeuralTDAlgorithm):
     """Gives an on-policy SB3 algorithm our policies and adds ``NeuralTDCallback`` to each ``learn``."""
 
+    _last_obs: Any
     policy_mixin = ActorCriticMixin
     stock_policy: ClassVar[type[BasePolicy]] = ActorCriticPolicy
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -35,7 +36,10 @@ class OnPolicyMixin(NeuralTDAlgorithm):
     def _init_callback(self, callback: Any, *args: Any, **kwargs: Any) -> BaseCallback:
         if not feeds_critic(callback):
             given = callback if isinstance(callback, list) else [] if callback is None else [callback]
-            callback = [*(item if isinstance(item, BaseCallback) else ConvertCallback(item) for item in given), NeuralTDCallback()]
+            callback = [
+                *(item if isinstance(item, BaseCallback) else ConvertCallback(item) for item in given),
+                NeuralTDCallback(),
+            ]
         return super()._init_callback(callback, *args, **kwargs)
 
     def warm_up_critic(self, n_steps: int = 10_000) -> Report:

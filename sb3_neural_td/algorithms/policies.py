@@ -28,8 +28,8 @@ class ActorCriticMixin(WithCritic):
     """
 
     quantiles: th.Tensor
-    get_distribution: Any
-    mlp_extractor: Any
+    optimizer: Any
+    value_net: Any
 
     def __init__(self, *args: Any, critic_type: str = "V", **kwargs: Any) -> None:
         if critic_type not in ("V", "Q"):
@@ -40,7 +40,7 @@ class ActorCriticMixin(WithCritic):
             self.mlp_extractor.value_net = nn.Sequential()
             self.share_features_extractor, self.vf_features_extractor = True, self.features_extractor
         learning_rate = self.optimizer.param_groups[0]["lr"]
-        self.optimizer = self.optimizer_class(self.parameters(), lr=learning_rate, **self.optimizer_kwargs)  # type: ignore[call-arg]
+        self.optimizer = self.optimizer_class(self.parameters(), lr=learning_rate, **self.optimizer_kwargs)
         self.critic = self.new_critic(self.action_space if critic_type == "Q" else None)
         size, generator = spaces.flatdim(self.action_space), th.Generator().manual_seed(0)
         ranks = th.rand(N_QUANTILES, size, generator=generator).argsort(0)  # a Latin hypercube
@@ -49,6 +49,11 @@ class ActorCriticMixin(WithCritic):
         self.defer_values = False
         #: How far a rollout has come without reaching the critic: 0, 1 once it has acted, 2 once it has asked for its last values
         self.unfed = 0
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "lstm_actor":  # the first thing that RecurrentPPO asks of its policy
+            raise AttributeError("RecurrentPPO is not supported: the Neural TD critic cannot see a hidden state")
+        return super().__getattr__(name)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | {"critic_type": self.critic_type}
@@ -71,8 +76,8 @@ class ActorCriticMixin(WithCritic):
         return actions, self.state_values(obs), log_prob
 
     def evaluate_actions(self, obs: Any, *args: Any, **kwargs: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor | None]:
-        values = self.state_values(obs)
-        return values, *super().evaluate_actions(obs, *args, **kwargs)[1:]  # type: ignore[misc]
+        _, log_prob, entropy = super().evaluate_actions(obs, *args, **kwargs)
+        return self.state_values(obs), log_prob, entropy
 
     def predict_values(self, obs: Any) -> th.Tensor:
         """V(s), shape (n, 1), for observations and in the reward units that the algorithm sees."""

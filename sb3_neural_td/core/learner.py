@@ -188,7 +188,7 @@ class Learner(nn.Module):
 
     def _settled(self, values: np.ndarray, earlier: np.ndarray | None, returns: np.ndarray) -> bool:
         """Whether the last doubling moved the values by little, next to their spread and to the noise in the returns."""
-        allowed = self.options.tolerance * (self.scale + 15 * _rms(returns - values))
+        allowed = self.options.tolerance * (self.scale + 25 * _rms(returns - values))
         return earlier is not None and _rms(values - earlier) < allowed
 
 

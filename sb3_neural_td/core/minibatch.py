@@ -116,7 +116,7 @@ class DeepNetwork(Network):
             errors = (q.detach() - self._tensor(targets)) * (1 / len(rows) if shares is None else self._tensor(shares))
             (gradient,) = th.autograd.grad(q, weights, errors.to(q.dtype))
         if self.adaptive:
-            state = ([self.moments[0]], [self.moments[1]], [], [self.n_steps])
+            state: tuple[list[th.Tensor], ...] = ([self.moments[0]], [self.moments[1]], [], [self.n_steps])
             settings = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "lr": self.step_size}
             adam([self.live], [gradient], *state, fused=True, amsgrad=False, maximize=False, **settings)  # type: ignore[arg-type]
         else:

@@ -131,7 +131,7 @@ class WideNetwork(Network):
         """``learn`` with a rate of averaging for each projection. ``largest`` raises the kernel's bound on |Q|."""
         # The kernel runs on the CPU wherever the module is. There, these are the buffers themselves.
         live, initial, average, signs = (tensor.cpu() for tensor in (self.live, self.initial, self.average, self.signs))
-        arrays = (live.numpy(), initial.numpy(), average.numpy(), signs.numpy(), *problem.inputs[:2])
+        arrays: tuple[np.ndarray, ...] = (live.numpy(), initial.numpy(), average.numpy(), signs.numpy(), *problem.inputs[:2])
         arrays += (problem.targets, problem.live_discounts, problem.next_rows, problem.probabilities)
         settings = (self.step_size, self.radius, max(self.largest, largest), self.period)
         order, size, n_bound = order.astype(np.int32, copy=False), self._rows_per_call(problem.inputs), 0

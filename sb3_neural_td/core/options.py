@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
 import torch as th
 from torch import nn
@@ -40,16 +40,16 @@ _RANGES = {
 def checked(name: str, value: Any, allowed: tuple[type, float, float] | None = None) -> Any:
     """Return ``value`` as a Python number, or raise if it is outside ``allowed`` (by default, the option's range)."""
     kind, low, high = allowed or _RANGES[name]
-    if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
+    number: Any = int(value) if kind is Integral and isinstance(value, float) and value.is_integer() else value  # as in 1e5
+    if isinstance(value, bool) or not (isinstance(number, kind) and low <= cast(float, number) <= high):
         noun = "an integer" if kind is Integral else "a number"
         raise ValueError(f"{name} must be {noun} from {low:g} to {high:g}, got {value!r}")
-    return (int if kind is Integral else float)(value)  # type: ignore[call-overload]
+    return (int if kind is Integral else float)(cast(float, number))
 
 
 def count(name: str, value: Any) -> int:
-    """A positive whole number, which may be written as 1e5."""
-    whole = int(value) if isinstance(value, float) and value.is_integer() else value
-    return checked(name, whole, (Integral, 1, 2**31 - 1))
+    """A positive whole number."""
+    return checked(name, value, (Integral, 1, 2**31 - 1))
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,12 @@ class Options:
 
     def completed(self, n_numbers: int, has_images: bool) -> "Options":
         """Fill in the defaults for observations with so many real numbers."""
-        defaults = Options(width=256, depth=1, radius=400, step_size=2.0, td_lambda=0.9, averaging=0.25, tolerance=0.01)
-        defaults = replace(defaults, updates_per_step=50, window=8192, fourier_features=16 if 0 < n_numbers <= 8 else 0)
+        defaults = Options(width=256, depth=1, radius=400, step_size=1.0, td_lambda=0.9, averaging=0.25, tolerance=0.01)
+        defaults = replace(defaults, updates_per_step=50, window=8192, fourier_features=0)
+        if 0 < n_numbers <= 8:  # few inputs: the data is dense enough to resolve sharp features
+            defaults = replace(defaults, step_size=2.0, fourier_features=16)
+        elif n_numbers > 64:  # many: an update costs more, and repeating a row mostly fits its noise
+            defaults = replace(defaults, width=128, updates_per_step=10)
         if has_images or self.batch_size or (self.depth or 1) > 1:
             defaults = replace(defaults, radius=100, step_size=1e-3, batch_size=256, updates_per_step=10)
         if has_images:

@@ -16,7 +16,7 @@ MAX_INPUTS = 2**16
 #: Numbers in one table of encoded rows, at four bytes each
 MAX_TABLE = 2**31
 #: Whitening costs the square of the inputs' number for each row. More inputs than this are only standardised.
-MAX_WHITENED = 512
+MAX_WHITENED = 128
 #: Rows from which the scales are estimated
 N_SAMPLE = 20_000
 #: Added to the correlation matrix, so that whitening does not blow up directions that hold only noise

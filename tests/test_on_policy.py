@@ -1,0 +1,251 @@
+import copy
+
+import numpy as np
+import pytest
+import sb3_contrib
+import stable_baselines3 as sb3
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from sb3_neural_td import A2C, PPO, NeuralTDCallback, NeuralTDPolicy, contrib
+from tests.toys import UNIT, guess, same, steady
+
+QUICK = {"n_steps": 32, "batch_size": 64, "n_epochs": 2, "seed": 0}
+THREE = spaces.Discrete(3)
+
+
+class Hook(BaseCallback):
+    def __init__(self, step=None, rollout_end=None):
+        super().__init__()
+        self.step, self.rollout_end = step, rollout_end
+
+    def _on_step(self):
+        return self.step is None or self.step(self) is not False
+
+    def _on_rollout_end(self):
+        if self.rollout_end:
+            self.rollout_end(self)
+
+
+def values(model, obs):
+    with th.no_grad():
+        return model.policy.predict_values(model.policy.obs_to_tensor(obs)[0]).numpy()[:, 0]
+
+
+def test_ppo_learns_cartpole():
+    model = PPO("MlpPolicy", make_vec_env("CartPole-v1", 8, seed=0), n_steps=64, batch_size=256, learning_rate=2e-3, seed=0)
+    model.learn(12_000)
+    assert np.mean([episode["r"] for episode in model.ep_info_buffer][-15:]) > 150
+
+
+@pytest.mark.parametrize("algorithm", [PPO, A2C, contrib.TRPO, contrib.MaskablePPO])
+def test_a_time_limit_is_bootstrapped_once(algorithm):
+    model = algorithm("MlpPolicy", steady(action_space=THREE), n_steps=64, seed=0).learn(256)
+    assert values(model, model.env.reset()) == pytest.approx(100, rel=1e-3)
+    assert model.rollout_buffer.returns == pytest.approx(100, rel=1e-3)
+    assert model.logger.name_to_value["train/value_loss"] < 0.01
+
+
+@pytest.mark.parametrize("critic_type", ["V", "Q"])
+def test_advantages_are_gae_with_real_values(critic_type):
+    log = []
+
+    def record(hook):
+        finals = [
+            info.get("terminal_observation", obs)
+            for info, obs in zip(hook.locals["infos"], hook.locals["new_obs"], strict=True)
+        ]
+        log.append((hook.model._last_obs, hook.locals["rewards"].copy(), np.array(finals), hook.locals["dones"]))
+
+    def check(hook):
+        expected, tail = [], 0
+        for obs, reward, next_obs, done in reversed(log):
+            tail = reward + 0.9 * values(model, next_obs) - values(model, obs) + 0.9 * 0.7 * ~done * tail
+            expected.append(tail)
+        np.testing.assert_allclose(model.rollout_buffer.advantages, expected[::-1], atol=2e-3)
+        checked.append(sum(done.sum() for *_, done in log))
+
+    env, checked = make_vec_env("Pendulum-v1", 2, seed=0, env_kwargs={"max_episode_steps": 13}), []
+    model = PPO("MlpPolicy", env, gamma=0.9, gae_lambda=0.7, policy_kwargs={"critic_type": critic_type}, **QUICK)
+    model.learn(64, callback=Hook(record, check))
+    assert checked == [4]
+
+
+@pytest.mark.parametrize("action_space", [THREE, UNIT, spaces.MultiDiscrete([2, 2]), spaces.MultiBinary(2)], ids=str)
+def test_v_is_the_expectation_of_q(action_space):
+    model = PPO("MlpPolicy", guess(action_space=action_space), policy_kwargs={"critic_type": "Q"}, **QUICK).learn(512)
+    obs = np.full((4000, 1), 110, np.float32)
+    q = model.critic.predict(obs, model.predict(obs)[0])
+    assert q.std() > 0.3
+    assert values(model, obs[:1]) == pytest.approx(q.mean(), abs=0.3 * q.std())
+
+
+def test_the_critic_stays_in_raw_units_under_vecnormalize():
+    env = VecNormalize(guess(scale=500), clip_reward=1e6)
+    model = PPO("MlpPolicy", env, policy_kwargs={"critic_type": "Q"}, **QUICK).learn(1024)
+    raw = np.float32([[90], [110]])
+    assert model.critic.predict(raw, [[0.0], [0.5]]) == pytest.approx([-375, 250], abs=30)
+    model = PPO("MlpPolicy", env, **QUICK).learn(256)
+    expected = model.critic.predict(raw) / np.sqrt(env.ret_rms.var)
+    assert values(model, env.normalize_obs(raw)) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("make_env", "kwargs"),
+    [
+        (lambda: steady(n_envs=1), {"n_steps": 64, "gamma": 0.9999}),
+        (lambda: steady(n_envs=64), {"n_steps": 5}),
+        (lambda: steady(observation_space=spaces.Discrete(5)), {"learning_rate": lambda progress: 1e-3 * progress}),
+        (
+            lambda: steady(observation_space=spaces.MultiDiscrete([2, 3])),
+            {"policy_kwargs": {"net_arch": {"pi": [8], "vf": [8]}}},
+        ),
+        (lambda: VecFrameStack(VecNormalize(steady(), norm_reward=False), 2), {"clip_range_vf": 0.2}),
+        (steady, {"use_sde": True, "policy_kwargs": {"squash_output": True, "critic_type": "Q"}}),
+        (steady, {"policy_kwargs": {"share_features_extractor": False, "critic_kwargs": {"depth": 2}}}),
+    ],
+)
+def test_what_real_scripts_use(make_env, kwargs):
+    model = PPO("MlpPolicy", make_env(), **QUICK | kwargs).learn(128)
+    assert values(model, model.env.reset()) == pytest.approx(1 / (1 - model.gamma), rel=1e-3)
+
+
+def test_subprocesses_give_the_same_model():
+    envs = [
+        make_vec_env("CartPole-v1", 2, vec_env_cls=kind, vec_env_kwargs=kwargs)
+        for kind, kwargs in [(None, {}), (SubprocVecEnv, {"start_method": "fork"})]
+    ]
+    first, second = (PPO("MlpPolicy", env, **QUICK).learn(128) for env in envs)
+    envs[1].close()
+    assert same(first.policy.state_dict(), second.policy.state_dict())
+
+
+def test_the_critic_reads_chosen_keys():
+    space = spaces.Dict({"seen": UNIT, "ignored": spaces.Discrete(4)})
+    model = PPO(
+        "MultiInputPolicy",
+        steady(observation_space=space),
+        policy_kwargs={"critic_kwargs": {"observation_keys": ["seen"]}},
+        **QUICK,
+    )
+    assert model.learn(64).critic.predict({"seen": [0.5]}) == pytest.approx(100, rel=1e-3)
+    assert values(model, model.env.reset()) == pytest.approx(100, rel=1e-3)
+
+
+class Extractor(BaseFeaturesExtractor):
+    def __init__(self, observation_space):
+        super().__init__(observation_space, 3)
+        self.linear = th.nn.Linear(1, 3)
+
+    def forward(self, observations):
+        return self.linear(observations)
+
+
+def test_a_custom_policy_and_extractor_keep_working(tmp_path):
+    class Custom(ActorCriticPolicy):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs, features_extractor_class=Extractor)
+
+    model = PPO(Custom, guess(), **QUICK)
+    before = model.policy.features_extractor.linear.weight.clone()
+    model.learn(256).save(tmp_path / "model")
+    assert not th.equal(before, model.policy.features_extractor.linear.weight)
+    assert PPO.load(tmp_path / "model").critic.predict([110]) == model.critic.predict([110]) != 0
+
+
+def test_the_callback_route_gives_the_same_weights():
+    ours = PPO("MlpPolicy", guess(), **QUICK).learn(256, callback=NeuralTDCallback())
+    stock = sb3.PPO(NeuralTDPolicy, guess(), gae_lambda=0.8, **QUICK).learn(256, callback=NeuralTDCallback())
+    assert same(ours.policy.state_dict(), stock.policy.state_dict())
+
+
+def test_the_actor_starts_as_stock_does_and_the_optimizer_holds_nothing_else():
+    stock = dict(sb3.PPO("MlpPolicy", guess(), **QUICK).policy.named_parameters())
+    ours = dict(PPO("MlpPolicy", guess(), **QUICK).policy.named_parameters())
+    assert same(ours, {name: weights for name, weights in stock.items() if "value" not in name})
+
+
+def test_a_critic_that_is_never_fed_raises():
+    with pytest.raises(RuntimeError, match="NeuralTDCallback"):
+        sb3.PPO(NeuralTDPolicy, guess(), **QUICK).learn(64)
+    with pytest.raises(ValueError, match="needs a NeuralTDPolicy"):
+        sb3.PPO("MlpPolicy", guess(), **QUICK).learn(64, callback=NeuralTDCallback())
+
+
+def test_other_callbacks_see_real_values_and_their_edits_count():
+    def step(hook):
+        hook.locals["rewards"] *= 2
+        seen.append(hook.model.policy(th.zeros(1, 1))[1].item())
+
+    def rollout_end(hook):
+        hook.model.rollout_buffer.advantages += 7
+
+    seen, model = [], sb3.PPO(NeuralTDPolicy, steady(), **QUICK)
+    model.learn(128, callback=[NeuralTDCallback(), Hook(step, rollout_end)])
+    assert seen[32:] == pytest.approx([200] * 32, rel=1e-3)
+    assert model.rollout_buffer.advantages == pytest.approx(7, abs=0.01)
+
+
+def test_resuming_after_an_early_stop_starts_from_the_true_observation():
+    model = PPO("MlpPolicy", make_vec_env("Pendulum-v1", seed=0), **QUICK | {"batch_size": 32})
+    model.learn(64, callback=Hook(lambda hook: hook.n_calls < 40))
+    assert model.policy(th.zeros(1, 3))[1].item() != 0
+    assert model._last_obs[0] == pytest.approx(model.env.envs[0].unwrapped._get_obs())
+
+
+def test_eval_checkpoints_progress_bar_and_tensorboard(tmp_path):
+    callbacks = [EvalCallback(guess(1), eval_freq=32, verbose=0), CheckpointCallback(64, str(tmp_path))]
+    PPO("MlpPolicy", guess(), tensorboard_log=str(tmp_path), **QUICK).learn(384, callbacks, progress_bar=True)
+    events = EventAccumulator(str(tmp_path / "PPO_1")).Reload()
+    explained = [event.value for event in events.Scalars("critic/explained_variance")]
+    assert explained[0] == pytest.approx(0, abs=1e-6) and explained[-1] > 0.1  # measured before each fit
+    assert {"critic/td_error", "critic/distance", "critic/bound_fraction", "eval/mean_reward"} <= set(events.Tags()["scalars"])
+    assert PPO.load(tmp_path / "rl_model_256_steps.zip").critic.predict([110]) != 0
+
+
+def test_gae_lambda_is_kept_if_given():
+    assert PPO("MlpPolicy", guess()).gae_lambda == 0.8
+    assert PPO("MlpPolicy", guess(), gae_lambda=0.95).gae_lambda == 0.95
+    assert PPO("MlpPolicy", guess(), 3e-4, 32, 64, 10, 0.99, 0.5).gae_lambda == 0.5
+
+
+def test_a_stock_checkpoint_keeps_its_actor_through_the_warm_up(tmp_path):
+    stock = sb3.PPO("MlpPolicy", steady(), **QUICK).learn(64)
+    stock.save(tmp_path / "stock")
+    env = VecNormalize(steady(), norm_reward=False)
+    model, statistics = PPO.load(tmp_path / "stock", env), copy.deepcopy(env.obs_rms)
+    model.warm_up_critic(200)
+    actor = dict(model.policy.named_parameters())
+    assert same(actor, {name: weights for name, weights in stock.policy.named_parameters() if name in actor})
+    assert (env.obs_rms.count, model.num_timesteps) == (statistics.count, 64)
+    assert model.critic.predict([0.0]) == pytest.approx(100, rel=1e-3)
+    assert model.learn(64, reset_num_timesteps=False).num_timesteps == 128
+
+
+def test_masks_reach_the_actor():
+    taken = []
+    contrib.MaskablePPO("MlpPolicy", steady(action_space=THREE), **QUICK).learn(
+        64, Hook(lambda h: taken.extend(h.locals["actions"]))
+    )
+    assert set(taken) == {1, 2}
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match="not supported"):
+        contrib.RecurrentPPO("MlpLstmPolicy", guess())
+    with pytest.raises(ValueError, match="not supported"):
+        sb3_contrib.RecurrentPPO("MlpLstmPolicy", guess()).learn(8, callback=NeuralTDCallback())
+    with pytest.raises(AttributeError, match="not supported"):
+        sb3_contrib.RecurrentPPO(NeuralTDPolicy, guess())
+    with pytest.raises(ValueError, match="starts at 0"):
+        PPO("MlpPolicy", steady(action_space=spaces.Discrete(3, start=1)))
+    with pytest.raises(ValueError, match="twice"):
+        PPO("MlpPolicy", VecNormalize(VecNormalize(steady())), **QUICK).learn(64)
+    with pytest.raises(ValueError, match="width"):
+        PPO("MlpPolicy", steady(), policy_kwargs={"critic_kwargs": {"width": -1}})

@@ -1,0 +1,59 @@
+"""Tiny tasks with known values, for the algorithms' tests."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
+
+UNIT = spaces.Box(-1, 1, (1,))
+
+
+class Steady(gym.Env):
+    """Random observations and the same reward at every step, so V = reward / (1 - gamma)."""
+
+    def __init__(self, observation_space=UNIT, action_space=UNIT, reward=1.0, breaks_at=None):
+        self.observation_space, self.action_space = observation_space, action_space
+        self.reward, self.breaks_at, self.t = reward, breaks_at, 0
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.observation_space.seed(seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        self.t += 1
+        return self.observation_space.sample(), np.nan if self.t == self.breaks_at else self.reward, False, False, {}
+
+    def action_masks(self):
+        return np.arange(self.action_space.n) > 0
+
+
+class Guess(gym.Env):
+    """One step that pays ``scale * (s - (a - s)²)`` for s in [-1, 1], shown as ``100 + 20 s``. Discrete actions are -1, 0, 1."""
+
+    observation_space = spaces.Box(80, 120, (1,))
+
+    def __init__(self, action_space=UNIT, scale=1.0):
+        self.action_space, self.scale = action_space, scale
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.s = self.np_random.uniform(-1, 1)
+        return np.float32([100 + 20 * self.s]), {}
+
+    def step(self, action):
+        a = float(np.sum(action)) - isinstance(self.action_space, spaces.Discrete)
+        return np.float32([100]), self.scale * (self.s - (a - self.s) ** 2), True, False, {}
+
+
+def steady(n_envs=2, limit=10, **kwargs):
+    return make_vec_env(lambda: gym.wrappers.TimeLimit(Steady(**kwargs), limit), n_envs, seed=0)
+
+
+def guess(n_envs=4, **kwargs):
+    return make_vec_env(lambda: Guess(**kwargs), n_envs, seed=0)
+
+
+def same(first, second):
+    """Whether two state dicts are bit-identical."""
+    return first.keys() == second.keys() and all((first[name] == second[name]).all() for name in first)
