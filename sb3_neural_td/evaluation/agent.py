@@ -23,6 +23,7 @@ from sb3_neural_td.data.spaces import is_image
 
 #: What a model needs only for training. Much of it is large or cannot be sent to another process.
 _TRAINING_STATE = ("env", "_vec_normalize_env", "_logger", "replay_buffer", "rollout_buffer")
+_SETTINGS = ("gamma", "gae_lambda", "exploration_rate", "_vec_normalize_env", "_last_original_obs")
 #: Numbers of observation held at once while drawing actions
 _CHUNK = 2**22
 
@@ -39,23 +40,28 @@ class Agent:
         if isinstance(source, str | os.PathLike):
             source, settings = load_policy(source)
         else:
-            settings = {name: getattr(source, name, None) for name in ("gamma", "exploration_rate", "_vec_normalize_env")}
+            settings = {name: getattr(source, name, None) for name in _SETTINGS}
         refuse_recurrent(source)
         if not hasattr(source, "predict") and not callable(source):
             raise ValueError(
                 f"policy must be an SB3 model, its zip or a function of one observation, got {type(source).__name__}"
             )
         self.gamma, self.epsilon = settings.get("gamma"), 0.0
-        self.normalizer = _frozen(settings.get("_vec_normalize_env") if vec_normalize is None else vec_normalize)
+        self.normalizer: Any = _frozen(settings.get("_vec_normalize_env") if vec_normalize is None else vec_normalize)
         self.normalizer_given = vec_normalize is not None
         if isinstance(source, BaseAlgorithm):
             source = copy.copy(source)
             vars(source).update(dict.fromkeys(vars(source).keys() & _TRAINING_STATE))
         self.source, self.policy = source, getattr(source, "policy", source)
+        if self.normalizer is None and getattr(getattr(self.policy, "units", None), "keys", None):
+            self.normalizer = self.policy.units  # this package's policies remember their statistics
+        # Only under VecNormalize does an on-policy model keep an original observation.
+        wrapped = settings.get("gae_lambda") is not None and settings.get("_last_original_obs") is not None
+        self.lacks_statistics = wrapped and self.normalizer is None and not hasattr(self.policy, "units")
         if isinstance(getattr(source, "action_space", None), spaces.Discrete):
             self.epsilon = settings.get("exploration_rate") or 0.0
 
-    def get_vec_normalize_env(self) -> VecNormalize | None:
+    def get_vec_normalize_env(self) -> Any:
         return self.normalizer
 
     @property
@@ -94,6 +100,16 @@ def _outline(space: Any) -> Any:
     return space
 
 
+class _Statistics(VecNormalize):
+    """A ``VecNormalize`` without its env. SB3's own cannot be pickled a second time."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
 def _frozen(normalizer: Any) -> VecNormalize | None:
     if isinstance(normalizer, str | os.PathLike):
         with reading(normalizer, "a saved VecNormalize") as file:
@@ -102,9 +118,9 @@ def _frozen(normalizer: Any) -> VecNormalize | None:
         raise ValueError(f"vec_normalize must be a VecNormalize or its file, got {type(normalizer).__name__}")
     if normalizer is None:
         return None
-    frozen = VecNormalize.__new__(VecNormalize)  # pickling needs the attributes that a loaded one has lost
-    kept = {name: value for name, value in vars(normalizer).items() if name not in ("venv", "class_attributes", "returns")}
-    vars(frozen).update(copy.deepcopy(kept), venv=None, class_attributes={}, returns=None, training=False)
+    frozen = _Statistics.__new__(_Statistics)
+    kept = {name: value for name, value in vars(normalizer).items() if name not in ("venv", "class_attributes")}
+    vars(frozen).update(copy.deepcopy(kept), venv=None, class_attributes={})
     return frozen
 
 
@@ -150,14 +166,14 @@ def acting(actor: Any, seed: int) -> Iterator[None]:
 def expectation(
     q: Callable[[Any, np.ndarray], np.ndarray], actor: BatchPolicy, observations: Any, n_draws: Any, masks: Any = None
 ) -> np.ndarray:
-    """V(s), as the mean of ``q`` over ``n_draws`` fresh actions: a number, or one for each row."""
+    """The mean of ``q(s, a)`` over ``n_draws`` fresh actions: a number, or one for each row."""
     n = n_rows(observations)
     counts = np.broadcast_to(n_draws, n)
-    rows, totals = np.repeat(np.arange(n), counts), np.zeros(n)
+    rows, values = np.repeat(np.arange(n), counts), []
     for chunk in chunks(actor.observation_space, len(rows)):
         states = take(observations, rows[chunk])
-        np.add.at(totals, rows[chunk], q(states, actor(states, take(masks, rows[chunk]))))
-    return totals / counts
+        values.append(q(states, actor(states, take(masks, rows[chunk]))))
+    return (np.add.reduceat(np.concatenate(values), np.cumsum(counts) - counts, dtype=np.float64).T / counts).T
 
 
 def chunks(space: spaces.Space, n: int, most: int = 2**16) -> list[slice]:

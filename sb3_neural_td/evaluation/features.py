@@ -8,8 +8,8 @@ from scipy import sparse
 
 from sb3_neural_td.core.network import first_layer
 from sb3_neural_td.critic import NeuralTDCritic
-from sb3_neural_td.data.arrays import leaves, take
-from sb3_neural_td.data.spaces import categories
+from sb3_neural_td.data.arrays import take
+from sb3_neural_td.data.spaces import arrange, categories
 from sb3_neural_td.evaluation.agent import chunks
 
 N_FEATURES = 256
@@ -40,7 +40,7 @@ class Features:
         if encoder.n_parts in encoder.codes:  # let the units tell discrete actions well apart
             self.weights[-int(categories(critic.action_space)[1].sum()) :] *= ACTION_GAIN / encoder.unit
         if encoder.images:
-            pixels = self._pixels(leaves(take(observations, np.s_[:: 1 + len(actions) // 512])))
+            pixels = self._pixels(arrange(self.observation_space, take(observations, np.s_[:: 1 + len(actions) // 512])))
             self.centre, spread = pixels.mean(0), pixels.var(0, correction=0).sum().sqrt()
             self.projection = th.randn(pixels.shape[1], self.size, generator=generator) / spread.clamp(min=1e-6)
 
@@ -50,7 +50,7 @@ class Features:
 
     def __call__(self, observations: Any, actions: np.ndarray) -> Any:
         """(n, size), sparse for a table."""
-        parts, n = [*leaves(observations), actions], len(actions)
+        parts, n = [*arrange(self.observation_space, observations), actions], len(actions)
         if self.is_table:
             codes = np.hstack([part.reshape(n, -1) for part in parts]) - self.lowest
             return sparse.csr_array((np.ones(n), np.ravel_multi_index(codes.T, self.sizes), np.arange(n + 1)), (n, self.size))

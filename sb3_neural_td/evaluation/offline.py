@@ -2,13 +2,9 @@
 A policy's value from the logs of another.
 
 For any Q, the true value is E V(s_0) + Σ_t γ^t E δ_t, where δ = r + γ V(s') - Q(s, a) and the expectation follows the
-policy. So the critic's bias is a weighted sum of its TD errors on the logs: each row counts as often as the policy would
-come by it. The weights w are those that make the flow of the policy balance in a set of features φ,
-
-    Σ_i w_i (φ(s_i, a_i) - γ φ(s'_i, π)) = E φ(s_0, π),
-
-which needs no knowledge of the logging policy (Uehara, Huang and Jiang 2020). What is left of the bias is the product of
-the critic's error and that of the weights. Large weights, or flow into (s, a) that the logs lack, mean poor coverage.
+policy. So the critic's bias is a weighted sum of its TD errors on the logs, in which each row counts as often as the policy
+would come by it. Adding that sum leaves only the product of two errors, the critic's and the weights'. Its spread between
+episodes gives the standard error, with no refits.
 """
 
 from dataclasses import replace
@@ -16,8 +12,6 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from scipy import sparse
-from scipy.sparse.linalg import spsolve
 
 from sb3_neural_td.critic import NeuralTDCritic
 from sb3_neural_td.data.arrays import n_rows, take
@@ -26,20 +20,22 @@ from sb3_neural_td.data.policies import BatchPolicy
 from sb3_neural_td.data.spaces import read
 from sb3_neural_td.data.transitions import Transitions
 from sb3_neural_td.evaluation.agent import Agent, expectation, is_random
-from sb3_neural_td.evaluation.features import RIDGE, Features, Support, gram_of
+from sb3_neural_td.evaluation.features import Features
 from sb3_neural_td.evaluation.result import Evaluation, Settings, progress
-from sb3_neural_td.evaluation.statistics import Estimate
+from sb3_neural_td.evaluation.statistics import Estimate, quantile
+from sb3_neural_td.evaluation.weights import N_SAMPLE, Flow, action_ratios
 
-UPDATES_PER_ROW = 100
+UPDATES_PER_ROW, MIN_UPDATES = 100, 1_500_000
 #: Actions drawn at each s', where they are Discrete and where they are not, and at each start
 DISCRETE_DRAWS, OTHER_DRAWS, START_DRAWS = 16, 4, 64
-#: Rows on which coverage is measured
-N_SAMPLE = 4000
 #: The interval is withheld below this coverage, or this number of effective episodes
-MIN_COVERAGE, MIN_EPISODES = 0.95, 10
-#: The share of the correction that is allowed for as remaining bias
-DOUBT = 0.5
-DEBUG: dict = {}
+MIN_COVERAGE, MIN_EPISODES = 0.9, 10
+#: With fewer logged episodes, the errors of this many blocks of rows are taken as independent
+N_BLOCKS = 30
+#: Allowed for as remaining bias, except in a table: these shares of the correction and of Q's spread
+DOUBT, APPROXIMATION = 0.5, 0.01
+#: In successive fits, until one does not diverge: the share of a' that is taken from the logs
+LOGGED_SHARES = (0.0, 0.1, 0.3, 1.0)
 
 
 def evaluate_offline(agent: Agent, logs: Logs, starts: Any, settings: Settings) -> Evaluation:
@@ -50,24 +46,26 @@ def evaluate_offline(agent: Agent, logs: Logs, starts: Any, settings: Settings) 
         raise ValueError(
             "The data does not show where episodes start, being shuffled or cut: pass first observations as starts="
         )
-    observations = take(data.observations, first_rows) if starts is None else read(actor.observation_space, starts, "starts")
-    critic = settings.make_critic(actor, 0, UPDATES_PER_ROW * len(data))
+    owners = numbers[first_rows] if starts is None else None
+    starts = take(data.observations, first_rows) if starts is None else read(actor.observation_space, starts, "starts")
+    # Off-policy traces are cut within a few steps, and values travel faster by bootstrapping from the live weights.
+    settings = replace(settings, critic_kwargs={"td_lambda": 0.0} | settings.critic_kwargs)
+    critic = settings.make_critic(actor, 0, max(UPDATES_PER_ROW * len(data), MIN_UPDATES))
     with progress(settings.progress_bar, "Fitting", 3, "stage") as bar:
         random = is_random(actor, data.next_observations)
         data, choices = _draw_next_actions(data, actor, random)
+        ratios = action_ratios(data, actor, random)
         bar.update()
-        critic.fit(data)
+        unstable = _fit(critic, data, ratios, settings.seed)
         bar.update()
-        flow = _Flow(critic, data, choices, actor, observations, START_DRAWS if random else 1, settings.seed)
-        bar.update()
-    owners = numbers[first_rows] if starts is None else None
-    estimate, coverage = flow.estimate(_groups(numbers), owners), flow.coverage()
-    if flow.features.is_table:  # there, what the logs lack has a known probability, and a value that could be anything
-        estimate = replace(estimate, bias=estimate.bias + (1 - coverage) * float(np.ptp(np.r_[flow.q, 0])))
-    doubts = _doubts(coverage, flow.effective_episodes(_groups(numbers)))
-    DEBUG.update(flow=flow, eff=flow.effective_episodes(_groups(numbers)))
+        repeated = take(starts, np.tile(np.arange(n_rows(starts)), 1 + N_SAMPLE // n_rows(starts)))
+        features = Features(critic, data.observations, data.actions, settings.seed)
+        flow = Flow(data, features, settings.gamma, choices, (repeated, actor(repeated)), ratios)
+    coverage = flow.coverage(settings.seed)
+    start_values = expectation(critic.predict, actor, starts, max(START_DRAWS, N_SAMPLE // n_rows(starts)) if random else 1)
+    doubts = _doubts(coverage, flow.effective_episodes(), unstable)
     return Evaluation(
-        estimate=estimate,
+        estimate=_estimate(critic, flow, coverage, start_values, numbers, owners),
         coverage=coverage,
         trusted=not doubts,
         notes=logs.notes + doubts,
@@ -120,97 +118,75 @@ def _draw_next_actions(data: Transitions, actor: BatchPolicy, random: bool) -> t
     return replace(data, next_actions=draws[0], next_probabilities=np.column_stack([share for _, share in choices])), choices
 
 
-def _groups(numbers: np.ndarray) -> np.ndarray:
-    """Rows whose errors may be related: episodes, or blocks of rows if there are only a few long episodes."""
-    if numbers.max() + 1 >= 3 * MIN_EPISODES:
-        return numbers
-    groups = np.empty_like(numbers)
-    groups[np.argsort(numbers, kind="stable")] = np.arange(len(numbers)) * min(3 * MIN_EPISODES, len(numbers)) // len(numbers)
-    return groups
+def _fit(critic: NeuralTDCritic, data: Transitions, ratios: np.ndarray, seed: int) -> bool:
+    """
+    Fit the critic, and return whether it diverged at first.
+
+    Off-policy TD can run away. On the logger's own actions it does not, so those replace more and more of the a'.
+    """
+    rows: Any = np.s_[:]
+    if isinstance(critic.action_space, spaces.Discrete) and critic.encoder.n_observed and not critic.encoder.images:
+        # Spend the network on the policy's own actions, by repeating their rows.
+        shares = np.cumsum(ratios / ratios.mean() + 0.1)
+        rows = np.repeat(np.arange(len(data)), np.diff(np.floor(3 * shares).astype(int), prepend=0))
+    (low, high), links = _possible_values(data, critic.gamma), data.next_steps()
+    chances, probes, mixed = np.random.default_rng(seed).random(len(data)), np.s_[:: 1 + len(data) // N_SAMPLE], data
+    for attempt, share in enumerate(LOGGED_SHARES):
+        if attempt:
+            next_actions, swapped = data.next_actions.copy(), (chances < share) & (links >= 0)
+            next_actions[swapped] = data.actions[links[swapped]]
+            mixed = replace(data, next_actions=next_actions, next_probabilities=None)
+        critic.fit(mixed[rows])
+        q, slack = critic.predict(take(data.observations, probes), data.actions[probes]), 0.1 * max(-low, high)
+        if np.mean((q < low - slack) | (q > high + slack)) < 0.02:
+            break
+    return attempt > 0
 
 
-class _Flow:
-    """The critic's TD errors on the logs, and the weight that the policy puts on each row."""
-
-    def __init__(
-        self,
-        critic: NeuralTDCritic,
-        data: Transitions,
-        choices: list,
-        actor: BatchPolicy,
-        starts: Any,
-        n_draws: int,
-        seed: int,
-    ) -> None:
-        self.data, self.choices, self.discounts, self.seed = data, choices, critic.gamma * ~data.terminated, seed
-        self.features = Features(critic, data.observations, data.actions, seed)
-        self.q = critic.predict(data.observations, data.actions)
-        next_v = sum(share * critic.predict(data.next_observations, actions) for actions, share in choices)
-        self.errors = data.rewards + self.discounts * next_v - self.q
-        self.start_values = expectation(critic.predict, actor, starts, n_draws)
-        self.starts = take(
-            starts, np.resize(np.arange(n_rows(starts)), max(n_rows(starts), N_SAMPLE // n_rows(starts) * n_rows(starts)))
-        )
-        self.start_actions = actor(self.starts)
-        self.support = Support(self.features, data.observations, data.actions)
-        self.weights = self._solve()
-
-    def _phi(self, rows: slice) -> Any:
-        return self.features(take(self.data.observations, rows), self.data.actions[rows])
-
-    def _net_outflow(self, rows: slice) -> Any:
-        """Σ φ (φ - γ φ') over these rows."""
-        here, states = self._phi(rows), take(self.data.next_observations, rows)
-        change = here.copy()
-        for actions, share in self.choices:
-            change -= self.features(states, actions[rows]) * (self.discounts * share)[rows, None].astype(here.dtype)
-        return here.T @ change if self.features.is_table else gram_of(here, change)
-
-    def _solve(self) -> np.ndarray:
-        features, n_starts = self.features, len(self.start_actions)
-        matrix: Any = sum(self._net_outflow(rows) for rows in features.chunks(len(self.data)))
-        source = sum(features(take(self.starts, rows), self.start_actions[rows]).sum(0) for rows in features.chunks(n_starts))
-        if features.is_table:  # flow into a pair that the logs lack ends there
-            coefficients = spsolve((matrix.T + sparse.diags(1e-9 + ~self.support.seen)).tocsc(), source / n_starts)
-        else:
-            coefficients = np.linalg.solve(matrix.T + RIDGE * np.eye(features.size), source / n_starts)
-        return np.concatenate([self._phi(rows) @ coefficients for rows in features.chunks(len(self.data))])
-
-    def estimate(self, groups: np.ndarray, owners: np.ndarray | None) -> Estimate:
-        """:param owners: The episode of each start, if the starts are those of the logs"""
-        terms, n, values = self.weights * self.errors, groups.max() + 1, self.start_values
-        correction = float(terms.sum())
-        influence = np.bincount(groups, terms) - correction * np.bincount(groups) / len(groups)
-        other = 0.0
-        if owners is not None and n > 3 * MIN_EPISODES:
-            influence += np.bincount(owners, values - values.mean(), n) / len(values)
-        elif len(values) > 1:
-            other = float(values.var(ddof=1)) / len(values)
-        return Estimate(values.mean() + correction + n * influence, other, DOUBT * abs(correction))
-
-    def coverage(self) -> float:
-        """In a table, the discounted chance of staying within the logs. Otherwise, the share of the policy's steps within."""
-        lost_at_start = 1 - self.support.covers(self.starts, self.start_actions).mean()
-        onward = self.weights.clip(0) * self.discounts
-        if self.features.is_table:
-            lost = sum(share * ~self.support.covers(self.data.next_observations, actions) for actions, share in self.choices)
-            return float(np.clip(1 - lost_at_start - onward @ lost, 0, 1))
-        if not onward.any():
-            return float(1 - lost_at_start)
-        rows = np.random.default_rng(self.seed).choice(len(onward), N_SAMPLE, p=onward / onward.sum())
-        covered = self.support.covers(take(self.data.next_observations, rows), self.data.next_actions[rows]).mean()
-        return float(min(covered, 1 - lost_at_start))
-
-    def effective_episodes(self, groups: np.ndarray) -> float:
-        """How many of the policy's own episodes the logs are worth: Kish's sample size over the steps of one episode."""
-        return float(self.weights.sum() / max(np.sum(self.weights**2), 1e-300))
+def _possible_values(data: Transitions, gamma: float) -> tuple[float, float]:
+    """The bounds on any return that is made of the logged rewards."""
+    horizon = 1 / max(1 - gamma, 1e-12)
+    return min(float(data.rewards.min()), 0) * horizon, max(float(data.rewards.max()), 0) * horizon
 
 
-def _doubts(coverage: float, n_effective: float) -> tuple[str, ...]:
-    if coverage < MIN_COVERAGE:
+def _estimate(
+    critic: NeuralTDCritic,
+    flow: Flow,
+    coverage: float,
+    start_values: np.ndarray,
+    numbers: np.ndarray,
+    owners: np.ndarray | None,
+) -> Estimate:
+    """
+    :param numbers: Each row's episode
+    :param owners: Each start's episode, if the starts are those of the logs
+    """
+    data, q = flow.data, critic.predict(flow.data.observations, flow.data.actions)
+    next_v = sum(share * critic.predict(data.next_observations, actions) for actions, share in flow.choices)
+    terms = flow.weights * (data.rewards + flow.discounts * next_v - q)
+    if flow.features.is_table:  # what the logs lack has a known probability, and a value that could be anything
+        bias = (1 - coverage) * np.ptp(np.r_[q, 0])
+    else:
+        terms *= min(coverage / MIN_COVERAGE, 1) ** 2  # weights that extrapolate mostly add noise
+        bias = DOUBT * abs(terms.sum()) + (1 - coverage + APPROXIMATION) * q.std()
+    if numbers.max() + 1 < N_BLOCKS:
+        numbers, owners = np.argsort(np.argsort(numbers, kind="stable")) * min(N_BLOCKS, len(q)) // len(q), None
+    influence, n_starts, other = np.bincount(numbers, terms - terms.mean()), len(start_values), 0.0
+    if owners is not None:
+        influence += np.bincount(owners, start_values - start_values.mean(), len(influence)) / n_starts
+    elif n_starts > 1:
+        other = start_values.var(ddof=1) / n_starts * (quantile(n_starts - 1) / quantile(np.inf)) ** 2
+    value = np.clip(start_values.mean() + terms.sum(), *_possible_values(data, flow.gamma))
+    return Estimate(value + len(influence) * influence, float(other), float(bias))
+
+
+def _doubts(coverage: float, n_effective: float, unstable: bool) -> tuple[str, ...]:
+    if unstable:
+        reason = "The critic diverged on these logs until the logged actions were mixed into its backups"
+    elif coverage < MIN_COVERAGE:
         reason = f"The logs cover only {coverage:.0%} of what the policy does"
     elif n_effective < MIN_EPISODES:
-        reason = f"For this policy the logs are worth only about {max(n_effective, 0):.1f} episodes"
+        reason = f"For this policy the logs are worth only about {n_effective:.1f} episodes"
     else:
         return ()
     return (f"{reason}, so the value is an extrapolation and has no interval.",)

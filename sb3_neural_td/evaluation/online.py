@@ -25,6 +25,7 @@ from sb3_neural_td.evaluation.agent import Agent, expectation, is_random
 from sb3_neural_td.evaluation.episodes import Episodes, explore, join, random_action, run_episodes, sample_starts, seeded_copy
 from sb3_neural_td.evaluation.features import Features, Support
 from sb3_neural_td.evaluation.result import Evaluation, HeldOut, Settings, progress
+from sb3_neural_td.evaluation.slopes import has_slopes, linear_advantages
 from sb3_neural_td.evaluation.statistics import MIN_FOR_CONTROLS, Estimate, control_coefficients
 
 N_FOLDS = 4
@@ -112,11 +113,20 @@ class _CrossFit:
         """Σ γ^t term_t for each episode."""
         return np.bincount(self.episodes.numbers[self.counted], (self.discounts * terms)[self.counted])
 
+    def _luck(self) -> np.ndarray:
+        """The controls for the actions drawn, a column for each estimate of the advantage."""
+        data, advantages = self.episodes.data, [self.q - self.v]
+        if self.random and has_slopes(self.critics[0]):
+            n_draws = np.where(self.counted, self.n_draws, 1)
+            means = expectation(lambda _, actions: actions, self.actor, data.observations, n_draws)
+            advantages.append(linear_advantages(self.critics, data, means, self.folds, self.discounts, self.settings.seed))
+        return np.column_stack([self._totals(advantage) for advantage in advantages])
+
     def estimate(self, runner: Runner) -> Estimate:
         # The critic completes an episode that was cut for its negligible rewards, but not one that met its time limit.
         tails, first = self._totals(self.beyond * ~self.episodes.data.truncated), self.episodes.times == 0
         returns, starts, folds = self.returns + tails, self._totals(self.v * first), np.arange(len(tails)) % self.n_folds
-        luck = self._totals(self.q - self.v)
+        luck = self._luck()
         n_resets, bias = self._count_resets(returns, luck, starts), abs(float(tails.mean()))
         fresh = np.zeros((self.n_folds, 2))
         if n_resets:
@@ -127,14 +137,14 @@ class _CrossFit:
             )
         controls = np.column_stack([luck, (starts - fresh.mean(1)[folds]) * bool(n_resets)])
         coefficients = control_coefficients(returns, controls)
-        reset_noise = np.var(np.bincount(folds, coefficients[:, 1]) / len(folds) @ fresh, ddof=1) / fresh.shape[1]
+        reset_noise = np.var(np.bincount(folds, coefficients[:, -1]) / len(folds) @ fresh, ddof=1) / fresh.shape[1]
         return Estimate(returns - np.sum(coefficients * controls, axis=1), float(reset_noise), bias)
 
     def _count_resets(self, returns: np.ndarray, luck: np.ndarray, starts: np.ndarray) -> int:
         """How many fresh starts E V(s_0) needs, given the variance that the start explains and the variance that is left."""
         controls = np.column_stack([luck, starts - starts.mean()])
         removed = control_coefficients(returns, controls) * controls
-        explained, left = np.var(removed[:, 1]), np.var(returns - removed.sum(1))
+        explained, left = np.var(removed[:, -1]), np.var(returns - removed.sum(1))
         most = len(self.q) // 4
         if explained <= 0.02 * left or most < 2 * len(returns):  # too little to gain, or too few resets to gain it
             return 0

@@ -9,12 +9,17 @@ from gymnasium import spaces
 
 from sb3_neural_td.core.options import checked, count
 from sb3_neural_td.data.logs import read_logs
+from sb3_neural_td.data.normalization import find_normalizer
 from sb3_neural_td.evaluation.agent import Agent, acting
 from sb3_neural_td.evaluation.offline import evaluate_offline
 from sb3_neural_td.evaluation.online import evaluate_online
 from sb3_neural_td.evaluation.result import Evaluation, Settings
 
 DEFAULT_GAMMA = 0.99
+NO_STATISTICS = (
+    "The model was trained under VecNormalize, but was given raw observations here. "
+    "Unless that had norm_obs=False, this value is wrong: pass the statistics as vec_normalize."
+)
 
 
 def evaluate(
@@ -68,8 +73,12 @@ def evaluate(
         raise ValueError("exploration needs an env")
     with acting(agent.policy, settings.seed):
         if data is None:
-            return evaluate_online(agent, env, count("n_steps", n_steps), exploration, settings)
-        return evaluate_offline(agent, replace(read_logs(data), **given), starts, settings)  # type: ignore[arg-type]
+            result = evaluate_online(agent, env, count("n_steps", n_steps), exploration, settings)
+        else:
+            result = evaluate_offline(agent, replace(read_logs(data), **given), starts, settings)  # type: ignore[arg-type]
+    if agent.lacks_statistics and find_normalizer(env) is None:
+        return replace(result, notes=(NO_STATISTICS, *result.notes))
+    return result
 
 
 def check_source(env: Any, data: Any) -> None:

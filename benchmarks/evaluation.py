@@ -1,0 +1,230 @@
+"""
+The figures of docs/evaluating.md. Times are process CPU time, taken side by side; run with one thread.
+
+    python -m benchmarks.evaluation coverage | variance | speed | logs | ranking | ray
+
+Defaults were chosen on seeds below 100. These runs use seeds from 100 up.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import joblib
+import numpy as np
+import torch as th
+from scipy.stats import spearmanr
+from stable_baselines3 import DQN, PPO, SAC
+from stable_baselines3.common.callbacks import CheckpointCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+
+from benchmarks.evaluation_tasks import Sloppy, endless_value, exact_task
+from benchmarks.tasks import Task, tuned_fqe
+from sb3_neural_td import collect
+from sb3_neural_td.evaluation import compare, evaluate
+
+SEED = 100
+EXACT_TASKS = ("FrozenLake-v1", "Taxi-v4", "Regulator")
+#: d3rlpy's results and the true values, which are slow to compute. Delete an entry to compute it again.
+CACHE = Path(__file__).with_name("evaluation_cache.json")
+RUNS = Path("out/evaluation")
+QUIET = {"progress_bar": False}
+
+
+def timed(function, *args, **kwargs):
+    began = time.process_time()
+    return function(*args, **kwargs), time.process_time() - began
+
+
+def cached(key: str, compute):
+    stored = json.loads(CACHE.read_text()) if CACHE.exists() else {}
+    if key not in stored:
+        stored[key] = compute()
+        CACHE.write_text(json.dumps(stored, indent=1, sort_keys=True) + "\n")
+    return stored[key]
+
+
+def row(*cells) -> None:
+    print("| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True)
+
+
+def first_observations(data) -> np.ndarray:
+    return np.delete(data.observations, data.successors[data.successors >= 0], 0)
+
+
+def coverage(args: argparse.Namespace) -> None:
+    """How often the interval holds the exact value. The logs come from a more random policy."""
+    row("Source", "Task", "Intervals given", "Hold the truth", "Squared error / Monte Carlo's, or / the critic's own")
+    for source in args.sources:
+        pooled = []
+        for name in args.tasks or EXACT_TASKS:
+            task, hits, errors = exact_task(name), [], []
+            truth = task.values[source == "logs"]
+            for seed in range(args.seed, args.seed + (args.repeats or 200)):
+                if source == "env":
+                    result = evaluate(task.policy, task.env, task.gamma, 4000, seed=seed, **QUIET)
+                    other = result.monte_carlo
+                else:
+                    data = collect(task.logger, task.env, 30_000 if name == "Taxi-v4" else 8000, seed=seed)
+                    result = evaluate(task.policy, data=data, gamma=task.gamma, seed=seed, **QUIET)
+                    other = result.v(first_observations(data), n_draws=32).mean()
+                errors.append((result.value - truth, other - truth))
+                hits += [result.interval[0] <= truth <= result.interval[1]] if result.interval else []
+            row(source, name, len(hits), f"{np.mean(hits):.1%}", float(np.divide(*np.mean(np.square(errors), axis=0))))
+            pooled += hits
+        row(source, "Pooled", len(pooled), f"{np.mean(pooled):.1%}", "")
+
+
+def variance(args: argparse.Namespace) -> None:
+    """Squared standard errors, both estimated from the same episodes of 50,000 steps."""
+    row("Task", "Variance / Monte Carlo's", "Each seed", "Seconds")
+    mujoco = ("Hopper-v5", "InvertedDoublePendulum-v5", "Walker2d-v5", "HalfCheetah-v5")
+    for env_id in args.tasks or ("CartPole-v1", "Pendulum-v1", "Acrobot-v1", *mujoco):
+        seeds = range(args.seed, args.seed + (args.repeats or 3))
+        runs = [timed(evaluate, Task(env_id, seed=seed), env_id, seed=seed, **QUIET) for seed in seeds]
+        ours, plain = np.transpose([(r.estimate.standard_error**2, r.returns.var(ddof=1) / len(r.returns)) for r, _ in runs])
+        row(env_id, ours.sum() / plain.sum(), ", ".join(f"{x:.2f}" for x in ours / plain), np.mean([time for _, time in runs]))
+
+
+def cartpole_ppo() -> PPO:
+    """An SB3 model with the weights of the reference policy."""
+    model, arrays = PPO("MlpPolicy", "CartPole-v1", device="cpu"), Task("CartPole-v1").arrays
+    for i, layer in enumerate([*model.policy.mlp_extractor.policy_net[::2], model.policy.action_net]):
+        layer.load_state_dict({"weight": th.tensor(arrays[f"w{i}"]), "bias": th.tensor(arrays[f"b{i}"])})
+    return model
+
+
+def speed(args: argparse.Namespace) -> None:
+    """``evaluate`` against ``evaluate_policy``, and the time of an estimate from logs."""
+    model = cartpole_ppo()
+    evaluate(model, "CartPole-v1", n_steps=100, **QUIET)  # loads the compiled kernel
+    row("Method", "Steps", "Seconds", "Seconds for 50,000 steps")
+    result, seconds = timed(evaluate, model, "CartPole-v1", seed=args.seed, **QUIET)
+    runs = {"evaluate": (result.n_steps, seconds)}
+    runs["evaluate, and the critic for v and q"] = (result.n_steps, seconds + timed(lambda: result.critic)[1])
+    for n_envs in (1, 50):
+        env = make_vec_env("CartPole-v1", n_envs, seed=args.seed)
+        (_, lengths), seconds = timed(evaluate_policy, model, env, 100, deterministic=False, return_episode_rewards=True)
+        runs[f"evaluate_policy, n_envs={n_envs}"] = (sum(lengths), seconds)
+    for env_id in ("CartPole-v1", "Pendulum-v1"):
+        data = sloppy_logs(env_id, args.seed)
+        runs[f"evaluate from logs, {env_id}"] = (
+            len(data),
+            timed(evaluate, Task(env_id), data=data, seed=args.seed, **QUIET)[1],
+        )
+    for name, (steps, seconds) in runs.items():
+        row(name, steps, seconds, seconds * 50_000 / steps)
+
+
+def sloppy_logs(env_id: str, seed: int):
+    """One env, because d3rlpy reads one episode after another."""
+    task = Task(env_id)
+    return collect(Sloppy(task, task.action_space), env_id, 50_000, seed=seed, n_envs=1)
+
+
+def d3rlpy_fqe(python: str, env_id: str, data, setting: str) -> dict:
+    with tempfile.TemporaryDirectory() as folder:
+        logs, result = Path(folder, "logs.npz"), Path(folder, "result.json")
+        np.savez(logs, **{name: getattr(data, name) for name in "observations actions rewards terminated truncated".split()})
+        subprocess.run([python, "-m", "benchmarks.evaluation_d3rlpy", env_id, logs, setting, result], check=True)
+        return json.loads(result.read_text())
+
+
+def logs(args: argparse.Namespace) -> None:
+    """From 50,000 steps of a policy that acts at random 30% of the time. The truth is that of the logged starts."""
+    row("Task", "Method", "Value", "Its error", "Error of Q", "Seconds")
+    for env_id in args.tasks or ("CartPole-v1", "Pendulum-v1"):
+        task, data = Task(env_id), sloppy_logs(env_id, args.seed)
+        starts = first_observations(data)
+        truth, noise = cached(
+            f"{env_id} {args.seed} truth", lambda e=env_id, s=starts: endless_value(Task(e), e, 40_000, starts=s)
+        )
+        row(env_id, "Truth", f"{truth:.2f} ± {noise:.2f}", "", "", "")
+        result, seconds = timed(evaluate, task, data=data, seed=args.seed, **QUIET)
+        q_error = task.error(result.q(task.observations, task.actions))
+        row(env_id, "evaluate", str(result).splitlines()[0][13:], abs(result.value - truth), q_error, seconds)
+        for setting in ("default", "tuned"):
+            run = cached(
+                f"{env_id} {args.seed} {setting}", lambda e=env_id, d=data, s=setting: d3rlpy_fqe(args.python, e, d, s)
+            )
+            row(
+                env_id,
+                f"d3rlpy FQE, {setting}",
+                f"{run['value']:.2f}",
+                abs(run["value"] - truth),
+                run["q_error"],
+                run["seconds"],
+            )
+        q, seconds = cached(f"{env_id} {args.seed} tuned_fqe", lambda t=task, d=result.data: timed(own_fqe_error, t, d))
+        row(env_id, "tuned_fqe", "", "", q, seconds)
+
+
+def own_fqe_error(task: Task, data) -> float:
+    return task.error(tuned_fqe(task, vars(data)))
+
+
+def train(env_id: str, seed: int) -> tuple[list[Path], Path]:
+    """Ten checkpoints of a stock run, and its replay buffer."""
+    folder, n_steps = RUNS / f"{env_id}-{seed}", 30_000 if env_id == "CartPole-v1" else 8000
+    if not (buffer := folder / "buffer.pkl").exists():
+        options = {"buffer_size": n_steps, "seed": seed, "policy_kwargs": {"net_arch": [64, 64]}}
+        if env_id == "CartPole-v1":
+            schedule = {"train_freq": 128, "gradient_steps": 48, "target_update_interval": 10, "exploration_fraction": 0.3}
+            model = DQN("MlpPolicy", env_id, 2.3e-3, batch_size=64, **schedule, **options)
+        else:
+            model = SAC("MlpPolicy", env_id, 2e-3, batch_size=128, train_freq=2, **options)
+        model.learn(n_steps, CheckpointCallback(n_steps // 10, str(folder))).save_replay_buffer(buffer)
+    return [folder / f"rl_model_{n_steps // 10 * k}_steps.zip" for k in range(1, 11)], buffer
+
+
+def ranking(args: argparse.Namespace) -> None:
+    """Deterministic checkpoints, ranked from the run's replay buffer and by 1,000 episodes each."""
+    row("Task", "Rank correlation", "Best - chosen", "Intervals given", "Hold the truth", "Seconds")
+    for env_id in args.tasks or ("CartPole-v1", "Pendulum-v1"):
+        paths, buffer = train(env_id, args.seed)
+        models = [(DQN if env_id == "CartPole-v1" else SAC).load(path) for path in paths]
+        truths = np.array([endless_value(model, env_id, 1000, deterministic=True)[0] for model in models])
+        result, seconds = timed(compare, models, data=buffer, deterministic=True, seed=args.seed, **QUIET)
+        values = [r.value for r in result.results.values()]
+        hits = [r.interval[0] <= truths[i] <= r.interval[1] for i, r in result.results.items() if r.interval]
+        row(env_id, spearmanr(values, truths)[0], truths.max() - truths[result.best], len(hits), sum(hits), seconds)
+        print(f"True:      {truths.round(1)}\nEstimated: {np.round(values, 1)}")
+
+
+def on_ray(args: argparse.Namespace) -> None:
+    """The same call on a local Ray, on the loopback address, must give the same numbers."""
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    import ray
+    from ray.util.joblib import register_ray
+
+    models = {"trained": cartpole_ppo(), "fresh": PPO("MlpPolicy", gym.make("CartPole-v1")), "rule": lambda s: int(s[3] > 0)}
+    here = compare(models, "CartPole-v1", n_steps=3000, seed=args.seed)
+    register_ray()
+    ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=2**27, _node_ip_address="127.0.0.1")
+    try:
+        with joblib.parallel_config(backend="ray"):
+            there = compare(models, "CartPole-v1", n_steps=3000, seed=args.seed, n_jobs=2)
+        print(there, f"Ray actors used: {len(ray._private.state.actors())}", sep="\n")
+    finally:
+        ray.shutdown()
+    print("Same as in one process:", here.to_dict() == there.to_dict())
+
+
+if __name__ == "__main__":
+    commands = {"coverage": coverage, "variance": variance, "speed": speed, "logs": logs, "ranking": ranking, "ray": on_ray}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("command", choices=commands)
+    parser.add_argument("--tasks", nargs="+")
+    parser.add_argument("--sources", nargs="+", choices=("env", "logs"), default=("env", "logs"))
+    parser.add_argument("--seed", type=int, default=SEED)
+    parser.add_argument("--repeats", type=int)
+    parser.add_argument("--python", default="python", help="the Python that has d3rlpy, for results that are not cached")
+    arguments = parser.parse_args()
+    th.set_num_threads(1)
+    commands[arguments.command](arguments)
