@@ -1,15 +1,20 @@
 """Train an agent, cache its learning curve, and compare sets of curves."""
 
+import argparse
 import hashlib
 import importlib
 import json
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch as th
+import yaml
+from matplotlib.figure import Figure
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -18,6 +23,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
 CACHE = Path(__file__).parent / "curves"
+DOCS = Path(__file__).parents[1] / "docs"
 N_BINS = 50
 STOCK, OURS = "stable_baselines3", "sb3_neural_td"
 
@@ -140,3 +146,82 @@ def speed_up(baseline: Curves, ours: Curves) -> float:
         return reached[0] + 1.0 if len(reached) else np.inf
 
     return min(steps(baseline), N_BINS) / steps(ours)
+
+
+def learns(curves: Curves) -> bool:
+    """Whether the gain from the first return to the final one stands clear of the curve's own noise and is a real share of it."""
+    mean = curves.per_seed().mean(0)
+    return curves.final() - mean[0] > max(4 * np.diff(mean).std(), 0.25 * abs(mean[0]))
+
+
+def interval(statistic: Callable[..., float], *sets: Curves) -> tuple[float, float]:
+    """A 95% percentile bootstrap interval over seeds."""
+    rng = np.random.default_rng(0)
+    draws = [statistic(*(curves.resample(rng) for curves in sets)) for _ in range(1000)]
+    return tuple(np.percentile(draws, [2.5, 97.5]))
+
+
+def final_cell(curves: Curves) -> str:
+    if len(curves.sums) == 1:
+        return f"{curves.final():.0f}"
+    digits = 0 if np.abs(curves.per_seed()).max() > 10 else 2
+    return "{:.{d}f} [{:.{d}f}, {:.{d}f}]".format(curves.final(), *interval(Curves.final, curves), d=digits)
+
+
+def speed_up_cell(baseline: Curves, ours: Curves) -> str:
+    if not learns(baseline):
+        return "baseline does not learn"
+    return "{:.1f} [{:.1f}, {:.1f}]".format(speed_up(baseline, ours), *interval(speed_up, baseline, ours))
+
+
+def median_speed_up(pairs: list[tuple[Curves, Curves]]) -> float:
+    """Over the tasks where the baseline learns."""
+    return float(np.median([speed_up(baseline, ours) for baseline, ours in pairs if learns(baseline)]))
+
+
+def time_ratio(ours: Run, stock: Run, steps: int, warm_up: int) -> str:
+    mine, theirs = (1e6 * run.seconds_per_step(steps, warm_up) for run in (ours, stock))
+    return f"| {ours.algorithm} | {ours.env_id.split(':')[-1]} | {theirs:.0f} | {mine:.0f} | {mine / theirs:.2f} |"
+
+
+def table(*header: str) -> None:
+    print("\n| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|", flush=True)
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def zoo_run(algorithm: str, env_id: str) -> Run:
+    """A stock algorithm with RL Zoo's tuned settings for a task."""
+    settings = yaml.safe_load((files("rl_zoo3") / "hyperparams" / f"{algorithm.lower()}.yml").read_text())[env_id]
+    if "policy_kwargs" in settings:
+        settings["policy_kwargs"] = eval(settings["policy_kwargs"], {"dict": dict})
+    steps, n_envs, normalize = int(settings.pop("n_timesteps")), settings.pop("n_envs", 1), settings.pop("normalize", False)
+    return Run(STOCK, algorithm, env_id, steps, n_envs, normalize, settings)
+
+
+def plot(panels: dict[str, tuple[int, dict[str, Curves]]], path: Path, columns: int = 3) -> None:
+    """One panel a task: the mean over seeds, and a 95% bootstrap band."""
+    figure = Figure(figsize=(3.4 * columns, 2.5 * -(-len(panels) // columns)), layout="constrained")
+    rng, colors = np.random.default_rng(0), ("0.45", "tab:orange", "tab:blue", "tab:cyan")
+    for i, (title, (steps, lines)) in enumerate(panels.items()):
+        axes = figure.add_subplot(-(-len(panels) // columns), columns, i + 1, title=title, xlabel="thousands of steps")
+        x = (np.arange(N_BINS) + 0.5) * steps / N_BINS / 1000
+        for (label, curves), color in zip(lines.items(), colors, strict=False):
+            y = curves.per_seed()
+            band = np.percentile(y[rng.integers(len(y), size=(500, len(y)))].mean(1), [2.5, 97.5], axis=0)
+            axes.plot(x, y.mean(0), label=label, color=color)
+            axes.fill_between(x, *band, color=color, alpha=0.15, linewidth=0)
+        if i % columns == 0:
+            axes.set_ylabel("training return")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=90)
+
+
+def run_command(description: str | None, *commands: Callable[[], None]) -> None:
+    """Run the function that the command line names."""
+    named = {command.__name__: command for command in commands}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("command", choices=named)
+    named[parser.parse_args().command]()

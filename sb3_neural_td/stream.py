@@ -10,7 +10,7 @@ from sb3_neural_td.data.encoder import Encoder
 from sb3_neural_td.data.table import Rows
 from sb3_neural_td.data.window import Window
 
-#: Updates between two renewals of the λ-returns, for each of ``updates_per_step``
+#: New rows for each renewal of the λ-returns
 ROUND = 320
 
 
@@ -33,7 +33,7 @@ class Stream:
             self.encoder.fit(rows.parts)
         new = window.add(rows, self.encoder)
         if first:
-            learner.start(problem, new)
+            learner.start(problem, new, optimistic=True)
         errors = learner.errors(problem, new, learner.compute_returns(problem, new, options.td_lambda))
         self.n_unchecked += n
         if self._outgrown(problem.returns[new]) or self.n_unchecked >= min(int(self.encoder.n_fitted), window.capacity // 2):

@@ -118,6 +118,7 @@ def _descend(optimizer: th.optim.Optimizer, loss: th.Tensor) -> None:
 class SAC(ContinuousMixin, sb3.SAC):
     """SB3's SAC with twin Neural TD critics and no target network. It takes the stock arguments."""
 
+    policy: Any
     stock_policy = sac.SACPolicy
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": NeuralTDSACPolicy,

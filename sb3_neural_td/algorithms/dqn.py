@@ -39,7 +39,7 @@ class DQNMixin(ReplayPolicy):
     def __init__(self, *args: Any, temperature: float | None = None, **kwargs: Any) -> None:
         self.temperature = None if temperature is None else checked("temperature", temperature)
         super().__init__(*args, **kwargs)
-        vars(self)["q_net"] = QScores(self)  # a view, not a submodule, so that the weights are saved once
+        object.__setattr__(self, "q_net", QScores(self))  # a view, not a submodule, so that the weights are saved once
 
     def _build(self, lr_schedule: Any) -> None:
         self.build_critics(1)
@@ -81,6 +81,7 @@ class NeuralTDDQNMultiInputPolicy(DQNMixin, stock.MultiInputPolicy):
 class DQN(OffPolicyMixin, sb3.DQN):
     """SB3's DQN, learning by neural Q-learning with no target network. It takes the stock arguments."""
 
+    policy: Any
     policy_mixin = DQNMixin
     stock_policy = stock.DQNPolicy
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {

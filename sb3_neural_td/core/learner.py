@@ -108,12 +108,20 @@ class Learner(nn.Module):
         """A bounded span, so that the average keeps up with a changing policy."""
         return max(n_updates, min(self.n_updates, STREAM_MEMORY * self.options.updates_per_step))
 
-    def start(self, problem: Problem, rows: np.ndarray) -> None:
-        """Forget everything, and take the units from the observed returns, bootstrapped with the best constant value."""
+    def start(self, problem: Problem, rows: np.ndarray, optimistic: bool = False) -> None:
+        """
+        Forget everything, and take the units from the observed returns, bootstrapped with the best constant value.
+
+        :param optimistic: If every step only costs the same, start from 0 instead. That constant would be exact and leave
+            an actor no advantages to follow; values that sink from 0 sink last where it has seldom been.
+        """
         self.network.reset()
         ending = np.sum(1 - problem.discounts[rows])
         self.shift, self.scale, self.n_updates = float(problem.rewards[rows].sum() / ending) if ending else 0.0, 0.0, 0
         self.compute_returns(problem, rows, td_lambda=1.0)
+        if optimistic and problem.returns[rows].std() < -0.01 * self.shift:
+            self.shift = 0.0
+            self.compute_returns(problem, rows, td_lambda=1.0)
         self.shift, self.scale = units_of(problem.returns[rows])
 
     def change_units(self, inputs: Inputs, values: np.ndarray, shift: float, scale: float) -> None:

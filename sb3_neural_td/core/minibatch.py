@@ -118,7 +118,7 @@ class DeepNetwork(Network):
         if self.adaptive:
             state: tuple[list[th.Tensor], ...] = ([self.moments[0]], [self.moments[1]], [], [self.n_steps])
             settings = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "lr": self.step_size}
-            adam([self.live], [gradient], *state, fused=True, amsgrad=False, maximize=False, **settings)  # type: ignore[arg-type]
+            adam([self.live], [gradient], *state, fused=True, amsgrad=False, maximize=False, **settings)  # type: ignore[arg-type, misc]
         else:
             self.live.sub_(gradient, alpha=self.step_size)
         bound = self.project(self.live)

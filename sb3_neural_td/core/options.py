@@ -81,7 +81,7 @@ class Options:
     def completed(self, n_numbers: int, has_images: bool) -> "Options":
         """Fill in the defaults for observations with so many real numbers."""
         defaults = Options(width=256, depth=1, radius=400, step_size=1.0, td_lambda=0.9, averaging=0.25, tolerance=0.01)
-        defaults = replace(defaults, updates_per_step=50, window=8192, fourier_features=0)
+        defaults = replace(defaults, updates_per_step=50, window=4096, fourier_features=0)
         if 0 < n_numbers <= 8:  # few inputs: the data is dense enough to resolve sharp features
             defaults = replace(defaults, step_size=2.0, fourier_features=16)
         elif n_numbers > 64:  # many: an update costs more, and repeating a row mostly fits its noise
@@ -89,7 +89,7 @@ class Options:
         if has_images or self.batch_size or (self.depth or 1) > 1:
             defaults = replace(defaults, radius=100, step_size=1e-3, batch_size=256, updates_per_step=10)
         if has_images:
-            defaults = replace(defaults, width=128, batch_size=64, updates_per_step=4, window=4096)
+            defaults = replace(defaults, width=128, batch_size=64, updates_per_step=4)
         elif n_numbers == 0:
             # The network can hold any table, and on a table the TD(0) solution has the least variance.
             defaults = replace(defaults, td_lambda=0.0)

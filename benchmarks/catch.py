@@ -1,0 +1,32 @@
+"""A small pixel task. Its id is ``ENV_ID``."""
+
+import gymnasium as gym
+import numpy as np
+
+ENV_ID = "benchmarks.catch:Catch-v0"
+CELLS, PIXELS = 10, 4
+
+
+class Catch(gym.Env):
+    """A ball falls for nine steps. Move the paddle under it for +1, or miss it for -1. Chance scores -0.8."""
+
+    observation_space = gym.spaces.Box(0, 255, (CELLS * PIXELS, CELLS * PIXELS, 1), np.uint8)
+    action_space = gym.spaces.Discrete(3)
+
+    def _screen(self) -> np.ndarray:
+        grid = np.zeros((CELLS, CELLS, 1), np.uint8)
+        grid[-1, self.paddle], grid[self.height, self.ball] = 160, 255
+        return grid.repeat(PIXELS, 0).repeat(PIXELS, 1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.height, (self.ball, self.paddle) = 0, self.np_random.integers(CELLS, size=2)
+        return self._screen(), {}
+
+    def step(self, action):
+        self.height, self.paddle = self.height + 1, min(max(self.paddle + int(action) - 1, 0), CELLS - 1)
+        landed = self.height == CELLS - 1
+        return self._screen(), landed * (1.0 if self.paddle == self.ball else -1.0), landed, False, {}
+
+
+gym.register("Catch-v0", lambda render_mode=None: Catch(), max_episode_steps=CELLS)

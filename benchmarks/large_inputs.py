@@ -1,0 +1,33 @@
+"""Hundreds of inputs, and images."""
+
+from dataclasses import replace
+
+from benchmarks import catch, learning
+from benchmarks.learning import OURS, STOCK, Run, final_cell, row, table
+
+SEEDS = range(100, 103)
+RUNS = [
+    Run(STOCK, "PPO", "Ant-v5", 100_000, 8, True, {"n_steps": 256}),
+    Run(STOCK, "PPO", "Humanoid-v5", 100_000, 8, True, {"n_steps": 256}),
+    Run(STOCK, "PPO", catch.ENV_ID, 16_000, 8, False, {"policy": "CnnPolicy", "n_steps": 128}),
+    Run(STOCK, "A2C", catch.ENV_ID, 40_000, 8, False, {"policy": "CnnPolicy"}),
+    Run(STOCK, "DQN", catch.ENV_ID, 15_000, 1, False, {"policy": "CnnPolicy", "buffer_size": 15_000, "target_update_interval": 250}),
+]
+
+
+def returns() -> None:
+    table("Algorithm", "Task", "Steps", "Stock final", "Neural TD final")
+    for run in RUNS:
+        finals = (final_cell(replace(run, library=library).curves(SEEDS)) for library in (STOCK, OURS))
+        row(run.algorithm, run.env_id.split(":")[-1], f"{run.steps:,}", *finals)
+
+
+def time() -> None:
+    table("Algorithm", "Task", "Stock, µs a step", "Neural TD", "Ratio")
+    for run in RUNS:
+        steps = 2048 if run.env_id == catch.ENV_ID else 8192
+        print(learning.time_ratio(replace(run, library=OURS), run, steps, steps), flush=True)
+
+
+if __name__ == "__main__":
+    learning.run_command(__doc__, returns, time)

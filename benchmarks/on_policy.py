@@ -1,0 +1,126 @@
+"""PPO and A2C against stock SB3: learning speed, RL Zoo's settings, an ablation, and time per step."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch as th
+
+import stable_baselines3 as sb3
+from benchmarks import learning
+from benchmarks.learning import DOCS, OURS, STOCK, Curves, Run, final_cell, row, speed_up_cell, table
+from sb3_neural_td import PPO as OurPPO
+
+STEPS = {
+    "CartPole-v1": 40_000,
+    "Acrobot-v1": 40_000,
+    "Pendulum-v1": 150_000,
+    "LunarLander-v3": 150_000,
+    "Hopper-v5": 150_000,
+    "HalfCheetah-v5": 150_000,
+}
+#: The defaults were tuned on seeds below 10
+SEEDS = range(100, 105)
+ALGORITHMS = ("PPO", "A2C")
+
+
+def make(library: str, algorithm: str, env_id: str, normalize: bool = False, **kwargs) -> Run:
+    return Run(library, algorithm, env_id, STEPS[env_id], 8, normalize, ({"n_steps": 256} if algorithm == "PPO" else {}) | kwargs)
+
+
+def agents(algorithm: str, env_id: str) -> dict[str, Curves]:
+    """The control is stock with VecNormalize, and whichever gae_lambda gives the larger area under its curve."""
+    own = equal = make(STOCK, algorithm, env_id, True).curves(SEEDS)
+    if algorithm == "PPO":  # our A2C keeps the stock value
+        equal = make(STOCK, algorithm, env_id, True, gae_lambda=OurPPO.default_gae_lambda).curves(SEEDS)
+    return {
+        "stock": make(STOCK, algorithm, env_id).curves(SEEDS),
+        "control": max(own, equal, key=lambda curves: curves.per_seed().mean()),
+        "Neural TD": make(OURS, algorithm, env_id).curves(SEEDS),
+        "Neural TD with VecNormalize": make(OURS, algorithm, env_id, True).curves(SEEDS),
+        "equal": equal,
+    }
+
+
+def speed() -> None:
+    pairs = {
+        "against stock": ("stock", "Neural TD"),
+        "against the control": ("control", "Neural TD with VecNormalize"),
+        "at equal `gae_lambda`": ("equal", "Neural TD with VecNormalize"),
+    }
+    for algorithm in ALGORITHMS:
+        results = {env_id: agents(algorithm, env_id) for env_id in STEPS}
+        table(f"{algorithm} speed-up", *pairs)
+        for env_id, curves in results.items():
+            row(env_id, *(speed_up_cell(curves[a], curves[b]) for a, b in pairs.values()))
+        medians = (learning.median_speed_up([(c[a], c[b]) for c in results.values()]) for a, b in pairs.values())
+        row("**median**", *(f"**{median:.1f}**" for median in medians))
+        names = ("stock", "Neural TD", "control", "Neural TD with VecNormalize")
+        table(f"{algorithm} final return", *names)
+        for env_id, curves in results.items():
+            row(env_id, *(final_cell(curves[name]) for name in names))
+        panels = {env_id: (STEPS[env_id], dict(list(curves.items())[:4])) for env_id, curves in results.items()}
+        learning.plot(panels, DOCS / f"{algorithm.lower()}.png")
+
+
+def pendulum() -> None:
+    table("PPO on Pendulum", "Return by 90,000 steps")
+    for library in (STOCK, OURS):
+        curves = make(library, "PPO", "Pendulum-v1").curves(SEEDS)
+        last_fifth = np.s_[:, 24:30]  # bins of 3,000 steps
+        row(library, f"{np.mean(curves.sums[last_fifth].sum(1) / curves.counts[last_fifth].sum(1)):.0f}")
+
+
+def zoo() -> None:
+    """The Zoo's million-step runs, which have no schedules, are cut short."""
+    table("RL Zoo's PPO settings", "Steps", "Stock", "Neural TD", "Speed-up")
+    for env_id, steps in {"CartPole-v1": 100_000, "Acrobot-v1": 150_000, "Pendulum-v1": 100_000, "MountainCar-v0": 300_000}.items():
+        run = replace(learning.zoo_run("PPO", env_id), steps=steps)
+        stock, ours = (replace(run, library=library).curves(SEEDS[:3]) for library in (STOCK, OURS))
+        row(env_id, f"{steps:,}", final_cell(stock), final_cell(ours), speed_up_cell(stock, ours))
+
+
+class SeparateClipPPO(sb3.PPO):
+    """Stock PPO, but the actor's and the critic's gradients are clipped apart."""
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        limit, self.max_grad_norm, named = self.max_grad_norm, np.inf, list(self.policy.named_parameters())
+
+        def clip(*_) -> None:
+            for is_critic in (False, True):
+                th.nn.utils.clip_grad_norm_([p for name, p in named if ("value" in name) == is_critic], limit)
+
+        self.policy.optimizer.register_step_pre_hook(clip)
+
+
+def ablation() -> None:
+    """Mean return over the whole of a short run, which rises with the speed of learning."""
+    tasks = {"CartPole-v1": 20_000, "Pendulum-v1": 50_000}
+    options = {
+        "defaults": {},
+        "no projection (`radius=1e9`)": {"radius": 1e9},
+        "`radius=10`": {"radius": 10},
+        "no averaging (`averaging=0`)": {"averaging": 0},
+        "`updates_per_step=5`": {"updates_per_step": 5},
+    }
+    variants = {name: (OURS, "PPO", {"policy_kwargs": {"critic_kwargs": given}}) for name, given in options.items()}
+    variants['`critic_type="Q"`'] = (OURS, "PPO", {"policy_kwargs": {"critic_type": "Q"}})
+    variants["stock, `gae_lambda=0.8`"] = (STOCK, "PPO", {"gae_lambda": 0.8})
+    variants["the same, gradients clipped apart"] = ("benchmarks.on_policy", "SeparateClipPPO", {"gae_lambda": 0.8})
+    table("PPO", *(f"{env_id}, {steps:,} steps" for env_id, steps in tasks.items()))
+    for name, (library, algorithm, kwargs) in variants.items():
+        runs = [Run(library, algorithm, env_id, steps, 8, False, {"n_steps": 256} | kwargs) for env_id, steps in tasks.items()]
+        areas = [run.curves(SEEDS[:3]).per_seed().mean(1) for run in runs]
+        row(name, *(f"{area.mean():.0f} ± {area.std(ddof=1) / np.sqrt(len(area)):.0f}" for area in areas))
+
+
+def time() -> None:
+    table("Algorithm", "Task", "Stock, µs a step", "Neural TD", "Ratio")
+    for algorithm in ALGORITHMS:
+        for env_id in ("CartPole-v1", "Pendulum-v1", "HalfCheetah-v5"):
+            print(learning.time_ratio(make(OURS, algorithm, env_id), make(STOCK, algorithm, env_id), 16_384, 8192), flush=True)
+    print(learning.time_ratio(*(Run(library, "PPO", "CartPole-v1", 0) for library in (OURS, STOCK)), 8192, 4096), "one env")
+
+
+if __name__ == "__main__":
+    learning.run_command(__doc__, speed, pendulum, zoo, ablation, time)
