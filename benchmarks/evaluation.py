@@ -3,10 +3,11 @@ The figures of docs/evaluating.md. Times are process CPU time, taken side by sid
 
     python -m benchmarks.evaluation coverage | variance | speed | logs | ranking | ray
 
-Defaults were chosen on seeds below 100. These runs use seeds from 100 up.
+Defaults were chosen on seeds below 100 (for the ranking, up to 100). These runs use later seeds.
 """
 
 import argparse
+import itertools
 import json
 import os
 import subprocess
@@ -186,11 +187,12 @@ def train(env_id: str, seed: int) -> tuple[list[Path], Path]:
 def ranking(args: argparse.Namespace) -> None:
     """Deterministic checkpoints, ranked from the run's replay buffer and by 1,000 episodes each."""
     row("Task", "Rank correlation", "Best - chosen", "Intervals given", "Hold the truth", "Seconds")
-    for env_id in args.tasks or ("CartPole-v1", "Pendulum-v1"):
-        paths, buffer = train(env_id, args.seed)
+    seeds = range(args.seed + 1, args.seed + 1 + (args.repeats or 3))
+    for env_id, seed in itertools.product(args.tasks or ("CartPole-v1", "Pendulum-v1"), seeds):
+        paths, buffer = train(env_id, seed)
         models = [(DQN if env_id == "CartPole-v1" else SAC).load(path) for path in paths]
         truths = np.array([endless_value(model, env_id, 1000, deterministic=True)[0] for model in models])
-        result, seconds = timed(compare, models, data=buffer, deterministic=True, seed=args.seed, **QUIET)
+        result, seconds = timed(compare, models, data=buffer, deterministic=True, seed=seed, **QUIET)
         values = [r.value for r in result.results.values()]
         hits = [r.interval[0] <= truths[i] <= r.interval[1] for i, r in result.results.items() if r.interval]
         row(env_id, spearmanr(values, truths)[0], truths.max() - truths[result.best], len(hits), sum(hits), seconds)

@@ -30,10 +30,13 @@ def run(task: Task, logs: dict[str, np.ndarray], setting: str) -> dict:
     observations, rewards, ends = logs["observations"], logs["rewards"], logs["terminated"] | logs["truncated"]
     mean, spread = (observations.mean(0), observations.std(0)) if tuned else (0.0, 1.0)
     scale = np.abs(rewards).mean() * 10 if tuned else 1.0  # values of about 10, whose TD errors stay inside Huber's bend
+    shift = 0.0
+    if tuned and not logs["terminated"].any():  # centre the values too, and bring them to a spread of about 1
+        shift, scale = rewards.mean() / (1 - GAMMA), 25 * rewards.std()
     dataset = d3rlpy.dataset.MDPDataset(
         ((observations - mean) / spread).astype(np.float32),
         logs["actions"],
-        (rewards / scale).astype(np.float32),
+        ((rewards - (1 - GAMMA) * shift) / scale).astype(np.float32),
         logs["terminated"],
         logs["truncated"] & ~logs["terminated"],
     )
@@ -42,7 +45,7 @@ def run(task: Task, logs: dict[str, np.ndarray], setting: str) -> dict:
         return th.as_tensor(task.predict(x.numpy() * spread + mean)[0])
 
     def q(states: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return scale * fqe.predict_value(((states - mean) / spread).astype(np.float32), actions)
+        return shift + scale * fqe.predict_value(((states - mean) / spread).astype(np.float32), actions)
 
     algo = SimpleNamespace(impl=SimpleNamespace(predict_best_action=act))
     fqe = (d3rlpy.ope.DiscreteFQE if task.discrete else d3rlpy.ope.FQE)(algo, d3rlpy.ope.FQEConfig(gamma=GAMMA, **options))

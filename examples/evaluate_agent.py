@@ -16,7 +16,7 @@ ENV_ID = "CartPole-v1"
 
 def train(folder: Path, n_steps: int) -> None:
     """Stand-in for your own training run: a stock DQN, saved with its replay buffer."""
-    options = dict(learning_rate=2e-3, train_freq=16, gradient_steps=4, target_update_interval=250, exploration_fraction=0.5)
+    options = {"learning_rate": 2e-3, "train_freq": 16, "gradient_steps": 4, "target_update_interval": 250}
     model = DQN("MlpPolicy", ENV_ID, buffer_size=n_steps, exploration_final_eps=0.2, gamma=0.98, seed=0, **options).learn(
         n_steps
     )

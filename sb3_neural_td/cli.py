@@ -25,7 +25,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def make_parser() -> argparse.ArgumentParser:
-    shared = argparse.ArgumentParser(add_help=False)
+    shared = _Parser(add_help=False)
     source = shared.add_mutually_exclusive_group(required=True)
     source.add_argument("--env", metavar="ID", help="a Gymnasium id; MODULE:ID imports the module that registers it")
     source.add_argument(

@@ -167,3 +167,13 @@ def test_a_minari_dataset(tmp_path, monkeypatch):
     assert data.terminated.tolist() == [0, 1, 1, 0, 0, 0] and data.truncated.tolist() == [0, 0, 0, 0, 0, 1]
     assert data.next_steps().tolist() == [1, -1, -1, 4, 5, -1]
     assert evaluate(lambda observation: 2, data="lake/three-v0", gamma=0.9, **QUICK).value == pytest.approx(0.9)
+
+
+def test_a_diverging_critic_is_restrained_and_reported():
+    """The logs hold small actions only, and the policy's large one extrapolates to a larger Q each time round."""
+    actions = np.random.default_rng(0).uniform(-1, 1, (500, 1))
+    zeros = np.zeros((500, 1))
+    data = Transitions(observations=zeros, actions=actions, rewards=actions, next_observations=zeros, terminated=zeros)
+    result = evaluate(lambda observation: [3.0], data=data, gamma=0.9, seed=0, critic_kwargs={"max_updates": 50_000})
+    assert result.interval is None and "diverged" in str(result)
+    assert abs(result.value) <= 10 and np.abs(result.q(zeros, actions)).mean() < 11

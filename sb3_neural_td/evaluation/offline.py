@@ -25,7 +25,7 @@ from sb3_neural_td.evaluation.result import Evaluation, Settings, progress
 from sb3_neural_td.evaluation.statistics import Estimate, quantile
 from sb3_neural_td.evaluation.weights import N_SAMPLE, Flow, action_ratios
 
-UPDATES_PER_ROW, MIN_UPDATES = 100, 1_500_000
+UPDATES_PER_ROW, MIN_UPDATES = 80, 1_500_000
 #: Actions drawn at each s', where they are Discrete and where they are not, and at each start
 DISCRETE_DRAWS, OTHER_DRAWS, START_DRAWS = 16, 4, 64
 #: The interval is withheld below this coverage, or this number of effective episodes
@@ -34,8 +34,10 @@ MIN_COVERAGE, MIN_EPISODES = 0.9, 10
 N_BLOCKS = 30
 #: Allowed for as remaining bias, except in a table: these shares of the correction and of Q's spread
 DOUBT, APPROXIMATION = 0.5, 0.01
-#: In successive fits, until one does not diverge: the share of a' that is taken from the logs
-LOGGED_SHARES = (0.0, 0.1, 0.3, 1.0)
+#: Off-policy traces are cut within a few steps, and values travel faster by bootstrapping from the live weights
+OPTIONS = {"td_lambda": 0.0, "tolerance": 0.003}
+#: After a fit has diverged: a smoother network in a small ball, then with these shares of a' taken from the logs
+CAUTIOUS, LOGGED_SHARES = {"fourier_features": 0, "radius": 15}, (0.0, 0.1, 0.3, 1.0)
 
 
 def evaluate_offline(agent: Agent, logs: Logs, starts: Any, settings: Settings) -> Evaluation:
@@ -48,15 +50,12 @@ def evaluate_offline(agent: Agent, logs: Logs, starts: Any, settings: Settings) 
         )
     owners = numbers[first_rows] if starts is None else None
     starts = take(data.observations, first_rows) if starts is None else read(actor.observation_space, starts, "starts")
-    # Off-policy traces are cut within a few steps, and values travel faster by bootstrapping from the live weights.
-    settings = replace(settings, critic_kwargs={"td_lambda": 0.0} | settings.critic_kwargs)
-    critic = settings.make_critic(actor, 0, max(UPDATES_PER_ROW * len(data), MIN_UPDATES))
     with progress(settings.progress_bar, "Fitting", 3, "stage") as bar:
         random = is_random(actor, data.next_observations)
         data, choices = _draw_next_actions(data, actor, random)
         ratios = action_ratios(data, actor, random)
         bar.update()
-        unstable = _fit(critic, data, ratios, settings.seed)
+        critic, unstable = _fit(data, ratios, actor, settings)
         bar.update()
         repeated = take(starts, np.tile(np.arange(n_rows(starts)), 1 + N_SAMPLE // n_rows(starts)))
         features = Features(critic, data.observations, data.actions, settings.seed)
@@ -118,29 +117,29 @@ def _draw_next_actions(data: Transitions, actor: BatchPolicy, random: bool) -> t
     return replace(data, next_actions=draws[0], next_probabilities=np.column_stack([share for _, share in choices])), choices
 
 
-def _fit(critic: NeuralTDCritic, data: Transitions, ratios: np.ndarray, seed: int) -> bool:
-    """
-    Fit the critic, and return whether it diverged at first.
-
-    Off-policy TD can run away. On the logger's own actions it does not, so those replace more and more of the a'.
-    """
-    rows: Any = np.s_[:]
-    if isinstance(critic.action_space, spaces.Discrete) and critic.encoder.n_observed and not critic.encoder.images:
-        # Spend the network on the policy's own actions, by repeating their rows.
-        shares = np.cumsum(ratios / ratios.mean() + 0.1)
-        rows = np.repeat(np.arange(len(data)), np.diff(np.floor(3 * shares).astype(int), prepend=0))
-    (low, high), links = _possible_values(data, critic.gamma), data.next_steps()
-    chances, probes, mixed = np.random.default_rng(seed).random(len(data)), np.s_[:: 1 + len(data) // N_SAMPLE], data
-    for attempt, share in enumerate(LOGGED_SHARES):
-        if attempt:
-            next_actions, swapped = data.next_actions.copy(), (chances < share) & (links >= 0)
-            next_actions[swapped] = data.actions[links[swapped]]
-            mixed = replace(data, next_actions=next_actions, next_probabilities=None)
-        critic.fit(mixed[rows])
-        q, slack = critic.predict(take(data.observations, probes), data.actions[probes]), 0.1 * max(-low, high)
+def _fit(data: Transitions, ratios: np.ndarray, actor: BatchPolicy, settings: Settings) -> tuple[NeuralTDCritic, bool]:
+    """The critic, and whether it diverged at first. Off-policy TD can run away; on the logger's own actions it does not."""
+    (low, high), probes = _possible_values(data, settings.gamma), np.s_[:: 1 + len(data) // N_SAMPLE]
+    for options, share in [({}, 0.0), *((CAUTIOUS, share) for share in LOGGED_SHARES)]:
+        chosen = replace(settings, critic_kwargs=OPTIONS | options | settings.critic_kwargs)
+        critic = chosen.make_critic(actor, 0, max(UPDATES_PER_ROW * len(data), MIN_UPDATES))
+        rows = _with_logged_actions(data, share, settings.seed) if share else data
+        if isinstance(actor.action_space, spaces.Discrete) and critic.encoder.n_observed and not critic.encoder.images:
+            # Spend the network on the policy's own actions, by repeating their rows.
+            totals = np.floor(3 * np.cumsum(ratios / ratios.mean() + 0.1)).astype(int)
+            rows = rows[np.repeat(np.arange(len(data)), np.diff(totals, prepend=0))]
+        critic.fit(rows)
+        q, slack = critic.predict(take(data.observations, probes), data.actions[probes]), 0.1 * max(-low, high) + 1e-9
         if np.mean((q < low - slack) | (q > high + slack)) < 0.02:
             break
-    return attempt > 0
+    return critic, bool(options)
+
+
+def _with_logged_actions(data: Transitions, share: float, seed: int) -> Transitions:
+    links, next_actions = data.next_steps(), data.next_actions.copy()
+    swapped = (np.random.default_rng(seed).random(len(data)) < share) & (links >= 0)
+    next_actions[swapped] = data.actions[links[swapped]]
+    return replace(data, next_actions=next_actions, next_probabilities=None)
 
 
 def _possible_values(data: Transitions, gamma: float) -> tuple[float, float]:
@@ -173,7 +172,7 @@ def _estimate(
         numbers, owners = np.argsort(np.argsort(numbers, kind="stable")) * min(N_BLOCKS, len(q)) // len(q), None
     influence, n_starts, other = np.bincount(numbers, terms - terms.mean()), len(start_values), 0.0
     if owners is not None:
-        influence += np.bincount(owners, start_values - start_values.mean(), len(influence)) / n_starts
+        influence = influence + np.bincount(owners, start_values - start_values.mean(), len(influence)) / n_starts
     elif n_starts > 1:
         other = start_values.var(ddof=1) / n_starts * (quantile(n_starts - 1) / quantile(np.inf)) ** 2
     value = np.clip(start_values.mean() + terms.sum(), *_possible_values(data, flow.gamma))
@@ -182,7 +181,7 @@ def _estimate(
 
 def _doubts(coverage: float, n_effective: float, unstable: bool) -> tuple[str, ...]:
     if unstable:
-        reason = "The critic diverged on these logs until the logged actions were mixed into its backups"
+        reason = "The critic diverged on these logs and had to be restrained"
     elif coverage < MIN_COVERAGE:
         reason = f"The logs cover only {coverage:.0%} of what the policy does"
     elif n_effective < MIN_EPISODES:

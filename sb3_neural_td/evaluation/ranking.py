@@ -106,7 +106,7 @@ def compare(
     check_source(env, data)
     agents = _make_agents(policies, vec_normalize)
     if gamma is None:
-        if len(gammas := {agent.gamma for agent in agents.values()} - {None}) > 1:
+        if len(gammas := {agent.gamma for agent in agents.values() if agent.gamma is not None}) > 1:
             raise ValueError(f"The models have different discounts, {sorted(gammas)}: pass gamma")
         gamma = next(iter(gammas), None)
     options |= {"gamma": gamma, "data": None if data is None else read_logs(data), "progress_bar": False}

@@ -45,7 +45,8 @@ class Settings:
         if work is None or critic.options.max_updates:
             return critic
         cost = IMAGE_COST if critic.encoder.images else BATCH_COST if critic.options.batch_size else 1
-        return NeuralTDCritic(*arguments, **self.critic_kwargs | {"max_updates": max(work, MIN_UPDATES) // cost})
+        bounded: dict[str, Any] = self.critic_kwargs | {"max_updates": max(work, MIN_UPDATES) // cost}
+        return NeuralTDCritic(*arguments, **bounded)
 
 
 def progress(show: bool | None, stage: str, total: int, unit: str) -> tqdm:
