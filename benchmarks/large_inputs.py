@@ -11,7 +11,15 @@ RUNS = [
     Run(STOCK, "PPO", "Humanoid-v5", 100_000, 8, True, {"n_steps": 256}),
     Run(STOCK, "PPO", catch.ENV_ID, 16_000, 8, False, {"policy": "CnnPolicy", "n_steps": 128}),
     Run(STOCK, "A2C", catch.ENV_ID, 40_000, 8, False, {"policy": "CnnPolicy"}),
-    Run(STOCK, "DQN", catch.ENV_ID, 15_000, 1, False, {"policy": "CnnPolicy", "buffer_size": 15_000, "target_update_interval": 250}),
+    Run(
+        STOCK,
+        "DQN",
+        catch.ENV_ID,
+        15_000,
+        1,
+        False,
+        {"policy": "CnnPolicy", "buffer_size": 15_000, "target_update_interval": 250},
+    ),
 ]
 
 

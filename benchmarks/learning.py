@@ -34,7 +34,7 @@ class Run:
     One agent on one task.
 
     :param library: The module that ``algorithm`` is imported from
-    :param kwargs: The algorithm's arguments. As in RL Zoo, "lin_X" is a linear schedule and ``noise_std`` is Gaussian action noise.
+    :param kwargs: The algorithm's arguments. As in RL Zoo, "lin_X" is a linear schedule and ``noise_std`` is action noise.
     """
 
     library: str
@@ -149,7 +149,7 @@ def speed_up(baseline: Curves, ours: Curves) -> float:
 
 
 def learns(curves: Curves) -> bool:
-    """Whether the gain from the first return to the final one stands clear of the curve's own noise and is a real share of it."""
+    """Whether the gain from the first return to the final one is clear of the curve's noise, and a quarter of the first."""
     mean = curves.per_seed().mean(0)
     return curves.final() - mean[0] > max(4 * np.diff(mean).std(), 0.25 * abs(mean[0]))
 

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 import numpy as np
+import stable_baselines3 as sb3
 import torch as th
 
-import stable_baselines3 as sb3
 from benchmarks import learning
 from benchmarks.learning import DOCS, OURS, STOCK, Curves, Run, final_cell, row, speed_up_cell, table
 from sb3_neural_td import PPO as OurPPO
@@ -24,7 +24,9 @@ ALGORITHMS = ("PPO", "A2C")
 
 
 def make(library: str, algorithm: str, env_id: str, normalize: bool = False, **kwargs) -> Run:
-    return Run(library, algorithm, env_id, STEPS[env_id], 8, normalize, ({"n_steps": 256} if algorithm == "PPO" else {}) | kwargs)
+    return Run(
+        library, algorithm, env_id, STEPS[env_id], 8, normalize, ({"n_steps": 256} if algorithm == "PPO" else {}) | kwargs
+    )
 
 
 def agents(algorithm: str, env_id: str) -> dict[str, Curves]:
@@ -73,7 +75,12 @@ def pendulum() -> None:
 def zoo() -> None:
     """The Zoo's million-step runs, which have no schedules, are cut short."""
     table("RL Zoo's PPO settings", "Steps", "Stock", "Neural TD", "Speed-up")
-    for env_id, steps in {"CartPole-v1": 100_000, "Acrobot-v1": 150_000, "Pendulum-v1": 100_000, "MountainCar-v0": 300_000}.items():
+    for env_id, steps in {
+        "CartPole-v1": 100_000,
+        "Acrobot-v1": 150_000,
+        "Pendulum-v1": 100_000,
+        "MountainCar-v0": 300_000,
+    }.items():
         run = replace(learning.zoo_run("PPO", env_id), steps=steps)
         stock, ours = (replace(run, library=library).curves(SEEDS[:3]) for library in (STOCK, OURS))
         row(env_id, f"{steps:,}", final_cell(stock), final_cell(ours), speed_up_cell(stock, ours))

@@ -56,7 +56,9 @@ def empirical_q(data: Transitions, shape: tuple[int, int], gamma: float = GAMMA)
     pairs, next_pairs = data.observations * shape[1] + data.actions, data.next_observations * shape[1] + data.next_actions
     share = 1 / np.bincount(pairs, minlength=size)[pairs]
     moves = sparse.csc_array((share * ~data.terminated, (pairs, next_pairs)), shape=(size, size))
-    return spsolve((sparse.identity(size) - gamma * moves).tocsc(), np.bincount(pairs, share * data.rewards, size)).reshape(shape)
+    return spsolve((sparse.identity(size) - gamma * moves).tocsc(), np.bincount(pairs, share * data.rewards, size)).reshape(
+        shape
+    )
 
 
 def errors(env_id: str, seed: int, n_steps: int = 100_000, **options) -> dict[str, tuple[float, float]]:
@@ -66,7 +68,10 @@ def errors(env_id: str, seed: int, n_steps: int = 100_000, **options) -> dict[st
     data = collect(TablePolicy(probabilities), env_id, n_steps, seed=seed)
     critic = NeuralTDCritic(table.env.observation_space, table.env.action_space, GAMMA, seed, **options)
     report = critic.fit(data)
-    exact, estimates = table.q(probabilities), (critic.action_values(np.arange(table.shape[0])), empirical_q(data, table.shape))
+    exact, estimates = (
+        table.q(probabilities),
+        (critic.action_values(np.arange(table.shape[0])), empirical_q(data, table.shape)),
+    )
     rows = np.stack([data.observations, data.actions])
     result = {}
     for name, (s, a) in {"by pair": np.unique(rows, axis=1), "by visit": rows}.items():

@@ -18,7 +18,9 @@ HORIZON = 600
 def train_actor(env_id: str, steps: int) -> dict[str, np.ndarray]:
     policy = Run(STOCK, "PPO", env_id, steps, n_envs=8, kwargs={"n_steps": 256}).build(seed=0).learn(steps).policy
     layers = [*policy.mlp_extractor.policy_net[::2], policy.action_net]
-    arrays = {f"w{i}": layer.weight for i, layer in enumerate(layers)} | {f"b{i}": layer.bias for i, layer in enumerate(layers)}
+    arrays = {f"w{i}": layer.weight for i, layer in enumerate(layers)} | {
+        f"b{i}": layer.bias for i, layer in enumerate(layers)
+    }
     if hasattr(policy, "log_std"):
         arrays["log_std"] = policy.log_std
     return {name: tensor.detach().numpy() for name, tensor in arrays.items()}

@@ -66,7 +66,14 @@ def accuracy() -> None:
 
 def departures() -> None:
     """Undo one of the defaults' departures from the paper at a time, and disguise the data."""
-    options = [{"td_lambda": 0}, {"step_size": 0.01 / 8}, {"fourier_features": 0}, {"averaging": 1}, {"averaging": 0}, {"radius": 10}]
+    options = [
+        {"td_lambda": 0},
+        {"step_size": 0.01 / 8},
+        {"fourier_features": 0},
+        {"averaging": 1},
+        {"averaging": 0},
+        {"radius": 10},
+    ]
     methods = {"default": neural_td, "shuffled": shuffled, "other units": other_units}
     measure(methods | {f"{given}": functools.partial(neural_td, **given) for given in options}, TUNING_TASKS)
 

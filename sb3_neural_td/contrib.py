@@ -6,12 +6,11 @@ from stable_baselines3.common.policies import BasePolicy
 
 from sb3_neural_td.algorithms.on_policy import OnPolicyMixin
 from sb3_neural_td.algorithms.policies import ActorCriticMixin
+from sb3_neural_td.data.extras import naming_extras
 
-try:
+with naming_extras():
     import sb3_contrib
     from sb3_contrib.common.maskable import policies as maskable
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError("sb3_neural_td.contrib needs sb3-contrib: install the extra sb3_neural_td[contrib]") from error
 
 __all__ = ["TRPO", "MaskablePPO", "RecurrentPPO"]
 

@@ -29,7 +29,7 @@ class Steady(gym.Env):
 
 
 class Guess(gym.Env):
-    """One step that pays ``scale * (s - (a - s)²)`` for s in [-1, 1], shown as ``100 + 20 s``. Discrete actions are -1, 0, 1."""
+    """One step paying ``scale * (s - (a - s)²)`` for s in [-1, 1], shown as ``100 + 20 s``. Discrete a is -1, 0 or 1."""
 
     observation_space = spaces.Box(80, 120, (1,))
 

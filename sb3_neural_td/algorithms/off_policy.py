@@ -20,7 +20,6 @@ MEMORY = 400
 CHECK_EVERY = 1000
 #: The rows of such a check, in batches
 CHECK_BATCHES = 8
-UPDATES = [256]
 
 
 class ReplayPolicy(WithCritic):
@@ -29,7 +28,7 @@ class ReplayPolicy(WithCritic):
     def build_critics(self, n_critics: int, **defaults: Any) -> None:
         images = any(map(is_image, subspaces(self.observation_space)))
         deep = self.critic_options.get("batch_size") or (self.critic_options.get("depth") or 1) > 1
-        defaults["updates_per_step"] = 16 if images else 64 if deep else UPDATES[0]
+        defaults["updates_per_step"] = 16 if images else 64 if deep else 256
         self.critic, *twins = (self.new_critic(self.action_space, i, **defaults) for i in range(n_critics))
         self.twins = th.nn.ModuleList(twins)
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy, MultiInputActorCriticPolicy
@@ -10,6 +11,7 @@ from torch import nn
 
 from sb3_neural_td.algorithms.base import WithCritic
 from sb3_neural_td.data.arrays import tree_map
+from sb3_neural_td.data.spaces import arrange
 
 #: Fixed quantiles of π over which a Q critic is averaged, where the actions cannot be listed
 N_QUANTILES = 8
@@ -47,7 +49,7 @@ class ActorCriticMixin(WithCritic):
         self.register_buffer("quantiles", (ranks + 0.5) / N_QUANTILES, persistent=False)
         #: Set by the callback for SB3's next call in a rollout, whose values it will fill in later in one batch
         self.defer_values = False
-        #: How far a rollout has come without reaching the critic: 0, 1 once it has acted, 2 once it has asked for its last values
+        #: How far a rollout has come without reaching the critic: 1 once it has acted, 2 once it has asked for values
         self.unfed = 0
 
     def __getattr__(self, name: str) -> Any:
@@ -87,12 +89,17 @@ class ActorCriticMixin(WithCritic):
         return values.requires_grad_() if th.is_grad_enabled() and not th.compiler.is_compiling() else values
 
     def state_values(self, obs: Any) -> th.Tensor:
-        raw = self.units.raw(obs)
         if self.critic_type == "V":
-            return self.critic(raw)[:, None] / self.units.reward_scale
+            parts = arrange(self.critic.observation_space, obs)
+            if th.compiler.is_compiling() or th.jit.is_tracing() or any(p.requires_grad or not p.is_cpu for p in parts):
+                return self.critic(self.units.raw(obs))[:, None] / self.units.reward_scale
+            # SB3 asks for each mini-batch's values. The kernel gives them in a fraction of torch's time.
+            raw = self.units.raw(tree_map(th.Tensor.numpy, obs))
+            values = self.critic.values(arrange(self.critic.observation_space, raw)) / float(self.units.reward_scale)
+            return th.from_numpy(values.astype(np.float32)[:, None])
         with th.no_grad():
             actions, weights = self._representative_actions(obs)
-        repeated = tree_map(lambda part: th.cat([part] * len(actions)), raw)
+        repeated = tree_map(lambda part: th.cat([part] * len(actions)), self.units.raw(obs))
         q = self.critic(repeated, actions.flatten(0, 1)).reshape(len(actions), -1)
         return (weights * q).sum(0)[:, None] / self.units.reward_scale
 

@@ -16,6 +16,8 @@ class Parts(tuple):
 
 def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Apply ``function`` to the arrays at the same place in each tree."""
+    if type(tree) is np.ndarray:
+        return function(tree, *others)
     if isinstance(tree, Mapping):
         return {key: tree_map(function, tree[key], *(other[key] for other in others)) for key in tree}
     if isinstance(tree, tuple):

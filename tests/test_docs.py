@@ -1,0 +1,76 @@
+"""The documented code runs as written."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_code_blocks(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    for block in blocks(page):
+        exec(compile(block, page.name, "exec"), names)
+    assert "sb3_neural_td" in "".join(blocks(page))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, _, anchor in (
+        link.partition("#") for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text(encoding="utf-8"))
+    ):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    def run_example(name, arguments=""):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [name, *arguments.split()])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run_example
+
+
+def test_demo(run, tmp_path):
+    assert len(re.findall(r"PPO: return -\d+", run("demo.py", "--steps 2000"))) == 2
+    assert (tmp_path / "out" / "demo.png").stat().st_size > 1000
+
+
+def test_swap_critic(run):
+    upright, hanging = map(float, re.search(r"\[ *(\S+) +(\S+)\]", run("swap_critic.py", "--steps 4000")).groups())
+    assert -1630 < min(upright, hanging) <= max(upright, hanging) < 0  # the range of Pendulum's values
+
+
+def test_fit_q(run):
+    assert re.search(r"\d\.\d", run("fit_q.py"))
+
+
+def test_own_loop_learns(run):
+    assert float(run("own_loop.py", "--iterations 60").split()[-1]) > 100
+
+
+def test_rl_zoo(run, tmp_path, monkeypatch):
+    import rl_zoo3
+
+    from sb3_neural_td import PPO
+
+    for name, algorithm in rl_zoo3.ALGOS.items():  # to be put back afterwards
+        monkeypatch.setitem(rl_zoo3.ALGOS, name, algorithm)
+    run("rl_zoo.py", "--algo ppo --env CartPole-v1 -n 512 --eval-freq -1 --seed 0")
+    assert PPO.load(tmp_path / "logs/ppo/CartPole-v1_1/CartPole-v1.zip").critic.predict([0, 0, 0, 0]) > 5

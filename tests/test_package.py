@@ -1,0 +1,66 @@
+"""The package as a whole: what importing it does, its layers, and files saved by earlier releases."""
+
+import ast
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch as th
+
+import sb3_neural_td
+from sb3_neural_td import PPO, NeuralTDCritic
+
+PACKAGE, FIXTURES = Path(sb3_neural_td.__file__).parent, Path(__file__).parent / "fixtures"
+LAYERS = {"core": 0, "data": 1, "stream": 2, "critic": 3, "paper": 3, "algorithms": 4, "evaluation": 5, "contrib": 5, "cli": 6}
+
+IMPORT = """
+import pickle, random, sys
+import numpy as np, stable_baselines3 as sb3, torch as th
+def state():
+    classes = [base for name in ("A2C", "DQN", "PPO", "SAC", "TD3") for base in getattr(sb3, name).__mro__]
+    generators = pickle.dumps((random.getstate(), np.random.get_state(), th.get_rng_state().numpy()))
+    return generators, [repr(vars(cls)) for cls in classes], th.get_num_threads()
+before, loaded = state(), set(sys.modules)
+import sb3_neural_td
+assert state() == before
+assert not {"matplotlib", "minari", "sb3_contrib", "ray", "joblib"} & (set(sys.modules) - loaded)
+sys.modules["sb3_contrib"] = None
+import sb3_neural_td.contrib
+"""
+
+
+def test_importing_changes_nothing_and_a_missing_extra_is_named():
+    errors = subprocess.run([sys.executable, "-c", IMPORT], capture_output=True, text=True).stderr
+    assert "sb3_neural_td[contrib]" in errors.splitlines()[-1]
+
+
+def test_it_runs_with_no_writable_cache():
+    script = (
+        "from sb3_neural_td import *; x = [[1]]; print(paper.neural_td(x, [0], x, x, [1], gamma=0, radius=9, step_size=1))"
+    )
+    no_cache = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": ""}
+    output = subprocess.run([sys.executable, "-c", script], env=os.environ | no_cache, check=True, capture_output=True).stdout
+    assert output.strip() == b"[[0.5]]"  # the mean of W(0) = 1 and W(1) = 0
+
+
+def test_imports_point_down():
+    for path in PACKAGE.rglob("*.py"):
+        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+        modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+        modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+        for top, *rest in (module.split(".") for module in modules if layer != "__init__"):
+            assert top != "sb3_neural_td" or (rest and (rest[0] == layer or LAYERS[rest[0]] < LAYERS[layer])), path
+            assert layer != "core" or top not in ("gymnasium", "stable_baselines3"), path
+
+
+def test_files_of_format_1_predict_as_they_did():
+    expected = json.loads((FIXTURES / "format_1.json").read_text())
+    critic, model = NeuralTDCritic.load(FIXTURES / "format_1_critic.pt"), PPO.load(FIXTURES / "format_1_model.zip")
+    observations = th.tensor(expected["observations"])
+    assert critic.action_values(observations).ravel() == pytest.approx(expected["critic"], rel=1e-4)
+    assert model.critic.predict(observations) == pytest.approx(expected["model_critic"], rel=1e-4)
+    assert model.policy.predict_values(observations).detach().ravel() == pytest.approx(expected["model_values"], rel=1e-4)
