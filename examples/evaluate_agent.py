@@ -9,7 +9,7 @@ from pathlib import Path
 
 from stable_baselines3 import DQN
 
-from sb3_neural_td.evaluation import evaluate
+from sb3_neural_td import evaluate
 
 ENV_ID = "CartPole-v1"
 

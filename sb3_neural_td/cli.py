@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import gymnasium as gym
 
 from sb3_neural_td.data.extras import naming_extras
+from sb3_neural_td.data.spaces import is_image
 from sb3_neural_td.evaluation import Comparison, Evaluation, compare, evaluate
 
 PROGRAM = "sb3-neural-td"
@@ -82,9 +83,8 @@ def _write_plots(result: Evaluation | Comparison, args: argparse.Namespace) -> N
         plots = {"convergence": result.plot_convergence}
         if result.held_out is not None:
             plots["returns"] = result.plot_returns
-        plots["values"] = lambda ax: result.plot_values(args.inputs, args.grid, ax=ax)
-        if gym.spaces.flatdim(result.actor.observation_space) == 1:
-            del plots["values"]
+        if gym.spaces.flatdim(space := result.actor.observation_space) > 1 and not is_image(space):
+            plots["values"] = lambda ax: result.plot_values(args.inputs, args.grid, ax=ax)
     args.plots.mkdir(parents=True, exist_ok=True)
     for name, draw in plots.items():
         draw(Figure(layout="constrained").subplots()).savefig(args.plots / f"{name}.png", dpi=150)

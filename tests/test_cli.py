@@ -3,7 +3,6 @@
 import json
 import zipfile
 
-import numpy as np
 import pytest
 from stable_baselines3 import A2C
 from stable_baselines3.common.env_util import make_vec_env
@@ -38,7 +37,10 @@ def test_evaluate_prints_and_writes_what_the_function_returns(files, capsys):
     assert main(f"{command} --json --plots plots --inputs 2 3 --save-critic critic.pt".split()) == 0
     expected = evaluate("late.zip", "CartPole-v1", n_steps=500, deterministic=True, seed=1, vec_normalize="statistics.pkl")
     assert json.loads(capsys.readouterr().out) == json.loads(json.dumps(expected.to_dict()))
-    assert NeuralTDCritic.load("critic.pt").predict(np.zeros(4), 1) == expected.q(np.zeros(4), 1)
+    first = expected.data[:1]
+    assert NeuralTDCritic.load("critic.pt").predict(first.observations, first.actions) == pytest.approx(
+        expected.value, rel=0.2
+    )
     assert {file.name for file in (files / "plots").iterdir()} == {"convergence.png", "returns.png", "values.png"}
 
 

@@ -170,10 +170,17 @@ def test_a_minari_dataset(tmp_path, monkeypatch):
 
 
 def test_a_diverging_critic_is_restrained_and_reported():
-    """The logs hold small actions only, and the policy's large one extrapolates to a larger Q each time round."""
-    actions = np.random.default_rng(0).uniform(-1, 1, (500, 1))
-    zeros = np.zeros((500, 1))
-    data = Transitions(observations=zeros, actions=actions, rewards=actions, next_observations=zeros, terminated=zeros)
-    result = evaluate(lambda observation: [3.0], data=data, gamma=0.9, seed=0, critic_kwargs={"max_updates": 50_000})
+    """Each s' is twice its s, and bootstrapping from there feeds on itself. No return of these rewards can exceed 10."""
+    s = np.random.default_rng(0).uniform(-1, 1, (500, 1))
+    data = Transitions(observations=s, actions=0 * s, rewards=s, next_observations=2 * s, terminated=0 * s)
+    result = evaluate(
+        lambda observation: [0.0], data=data, gamma=0.9, starts=[0.5], seed=0, critic_kwargs={"max_updates": 50_000}
+    )
     assert result.interval is None and "diverged" in str(result)
-    assert abs(result.value) <= 10 and np.abs(result.q(zeros, actions)).mean() < 11
+    assert abs(result.value) <= 10 and result.critic.options.radius == 15
+
+
+def test_logs_that_never_show_a_reward_say_so():
+    """The policy keeps to the top row, and never reaches the goal."""
+    result = evaluate(lambda observation: 3, data=collect(lambda observation: 3, "FrozenLake-v1", 4000, seed=0), **QUICK)
+    assert result.value == pytest.approx(0, abs=1e-9) and "never happened" in str(result)

@@ -38,6 +38,7 @@ DOUBT, APPROXIMATION = 0.5, 0.01
 OPTIONS = {"td_lambda": 0.0, "tolerance": 0.003}
 #: After a fit has diverged: a smoother network in a small ball, then with these shares of a' taken from the logs
 CAUTIOUS, LOGGED_SHARES = {"fourier_features": 0, "radius": 15}, (0.0, 0.1, 0.3, 1.0)
+NO_VARIATION = "The logs show no variation in the outcome. The interval cannot show what never happened in them."
 
 
 def evaluate_offline(agent: Agent, logs: Logs, starts: Any, settings: Settings) -> Evaluation:
@@ -63,11 +64,13 @@ def evaluate_offline(agent: Agent, logs: Logs, starts: Any, settings: Settings) 
     coverage = flow.coverage(settings.seed)
     start_values = expectation(critic.predict, actor, starts, max(START_DRAWS, N_SAMPLE // n_rows(starts)) if random else 1)
     doubts = _doubts(coverage, flow.effective_episodes(), unstable)
+    estimate = _estimate(critic, flow, coverage, start_values, numbers, owners)
+    constant = not doubts and estimate.standard_error <= 1e-9 * (1 + abs(estimate.value))
     return Evaluation(
-        estimate=_estimate(critic, flow, coverage, start_values, numbers, owners),
+        estimate=estimate,
         coverage=coverage,
         trusted=not doubts,
-        notes=logs.notes + doubts,
+        notes=logs.notes + doubts + ((NO_VARIATION,) if constant else ()),
         data=data,
         actor=actor,
         settings=settings,

@@ -92,10 +92,10 @@ def _grid_shape(n: int, grid: Any) -> tuple[int, int]:
 
 
 def _columns(observations: Any, inputs: Any) -> np.ndarray:
-    flat = np.hstack([part.reshape(len(part), -1) for part in leaves(observations)])
-    if np.shape(inputs) != (2,) or not all(isinstance(i, int | np.integer) and 0 <= i < flat.shape[1] for i in inputs):
-        raise ValueError(f"inputs must be two places in the observation, from 0 to {flat.shape[1] - 1}, got {inputs!r}")
-    return flat[:, list(inputs)].T.astype(float)
+    columns = [column for part in leaves(observations) for column in part.reshape(len(part), -1).T]
+    if np.shape(inputs) != (2,) or not all(isinstance(i, int | np.integer) and 0 <= i < len(columns) for i in inputs):
+        raise ValueError(f"inputs must be two places in the observation, from 0 to {len(columns) - 1}, got {inputs!r}")
+    return np.array([columns[i] for i in inputs], float)
 
 
 def ranking(names: list[str], values: list[float], intervals: list[tuple[float, float] | None], ax: Any) -> "Figure":
