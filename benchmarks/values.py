@@ -78,6 +78,13 @@ def departures() -> None:
     measure(methods | {f"{given}": functools.partial(neural_td, **given) for given in options}, TUNING_TASKS)
 
 
+def few_rows() -> None:
+    def on_2000_rows(task: Task, data: dict[str, np.ndarray], **options) -> np.ndarray:
+        return neural_td(task, {name: column[:2000] for name, column in data.items()}, **options)
+
+    measure({"default": on_2000_rows, "`radius=400`": functools.partial(on_2000_rows, radius=400)}, TUNING_TASKS)
+
+
 def collecting() -> None:
     model = PPO("MlpPolicy", "CartPole-v1", n_steps=512, seed=0).learn(10_000)
     start = time.perf_counter()
@@ -93,4 +100,4 @@ def collecting() -> None:
 
 if __name__ == "__main__":
     th.set_num_threads(1)
-    run_command(__doc__, accuracy, departures, collecting)
+    run_command(__doc__, accuracy, departures, few_rows, collecting)

@@ -46,8 +46,8 @@ class NeuralTDCritic(nn.Module):
     :param observation_keys: The keys of a Dict observation to read; all by default
     :param features_extractor_class: For images: an SB3 feature extractor, which the critic trains with its own weights
     :param features_extractor_kwargs: Its arguments
-    :param options: ``width``, ``depth``, ``radius``, ``step_size``, ``td_lambda``, ``averaging``, ``tolerance``,
-        ``max_updates``, ``updates_per_step``, ``window``, ``batch_size``, ``fourier_features``; see docs/options.md
+    :param options: ``width``, ``depth``, ``radius``, ``step_size``, ``td_lambda``, ``averaging``, ``max_updates``,
+        ``updates_per_step`` and the others in docs/options.md
     """
 
     def __init__(
@@ -74,6 +74,8 @@ class NeuralTDCritic(nn.Module):
         self.options = Options(**options).completed(count_numbers(observed), any(map(is_image, observed)))
         generator = th.Generator().manual_seed(seed)
         self.encoder = Encoder(self.observation_space, action_space, self.options.fourier_features, generator)
+        if features_extractor_class is not SmallCNN and not self.encoder.images:
+            raise ValueError(f"The critic's features_extractor_class is for images, and {self.observation_space} has none")
         extractors: tuple[Any, ...] = ()
         if self.encoder.images:
             with seeded(seed):
@@ -175,6 +177,8 @@ class NeuralTDCritic(nn.Module):
         """``predict`` for tensors, shape (n,): differentiable in the inputs, and free of checks so that it exports."""
         self._require_actions(actions)
         parts = arrange(self.observation_space, observations)
+        if not isinstance(parts[0], th.Tensor):
+            raise ValueError(f"Calling the critic takes tensors, got {type(parts[0]).__name__}: use predict")
         n = parts[0].numel() // math.prod(self.encoder.spaces[0].shape)
         parts += [] if actions is None else [actions]
         size = 256 if self.encoder.images else 1 + 2**20 // max(self.options.width, self.encoder.n_active)

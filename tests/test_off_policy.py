@@ -106,10 +106,22 @@ def test_training_on_a_loaded_replay_buffer(tmp_path):
     assert model.critic.action_values([0.0]) == pytest.approx(2, rel=0.02)
 
 
+def test_a_custom_q_network_is_not_silently_dropped():
+    class Dueling(sb3.dqn.MlpPolicy):
+        def make_q_net(self):
+            raise NotImplementedError
+
+    with pytest.raises(ValueError, match="make_q_net"):
+        DQN(Dueling, "CartPole-v1")
+
+
 def test_stock_checkpoints(tmp_path):
     stock = sb3.SAC("MlpPolicy", guess(), **small()).learn(120)
     stock.save(tmp_path / "sac")
     model = SAC.load(tmp_path / "sac", guess())
+    model.save(tmp_path / "ours")
+    with pytest.raises(AttributeError, match="from sb3_neural_td"):
+        sb3.SAC.load(tmp_path / "ours")
     assert same(model.actor.state_dict(), stock.actor.state_dict())
     assert model.learn(120).critic.predict([110], [0.0]) != 0
     sb3.DQN("MlpPolicy", "CartPole-v1").save(tmp_path / "dqn")

@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -147,16 +148,18 @@ class Extractor(BaseFeaturesExtractor):
         return self.linear(observations)
 
 
-def test_a_custom_policy_and_extractor_keep_working(tmp_path):
-    class Custom(ActorCriticPolicy):
-        def __init__(self, *args, **kwargs):
-            super().__init__(*args, **kwargs, features_extractor_class=Extractor)
+class Custom(ActorCriticPolicy):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs, features_extractor_class=Extractor)
 
+
+def test_a_custom_policy_and_extractor_keep_working(tmp_path):
     model = PPO(Custom, guess(), **QUICK)
     before = model.policy.features_extractor.linear.weight.clone()
     model.learn(256).save(tmp_path / "model")
     assert not th.equal(before, model.policy.features_extractor.linear.weight)
     assert PPO.load(tmp_path / "model").critic.predict([110]) == model.critic.predict([110]) != 0
+    assert pickle.loads(pickle.dumps(model.policy)).critic.predict([110]) == model.critic.predict([110])
 
 
 def test_the_callback_route_gives_the_same_weights():
@@ -190,6 +193,22 @@ def test_other_callbacks_see_real_values_and_their_edits_count():
     model.learn(128, callback=[NeuralTDCallback(), Hook(step, rollout_end)])
     assert seen[32:] == pytest.approx([200] * 32, rel=1e-3)
     assert model.rollout_buffer.advantages == pytest.approx(7, abs=0.01)
+
+
+@pytest.mark.parametrize("field", ["rewards", "returns"])
+def test_a_bonus_added_at_the_end_of_a_rollout_is_learned(field):
+    def add_bonus(hook):
+        getattr(hook.model.rollout_buffer, field)[:] += 10
+
+    model = PPO("MlpPolicy", guess(scale=0), policy_kwargs={"critic_kwargs": {"window": 128}}, **QUICK)
+    assert model.learn(1024, Hook(rollout_end=add_bonus)).critic.predict([100]) == pytest.approx(10, abs=0.2)
+
+
+def test_raw_units_survive_the_transposing_of_an_image_beside_them():
+    space = spaces.Dict({"vector": spaces.Box(100, 110, (1,)), "image": spaces.Box(0, 255, (36, 36, 1), np.uint8)})
+    env = VecNormalize(steady(observation_space=space), norm_obs_keys=["vector"])
+    model = PPO("MultiInputPolicy", env, **QUICK).learn(64)
+    assert model.critic.encoder.mean.item() == pytest.approx(105, abs=2)
 
 
 def test_resuming_after_an_early_stop_starts_from_the_true_observation():
@@ -247,5 +266,7 @@ def test_refusals():
         PPO("MlpPolicy", steady(action_space=spaces.Discrete(3, start=1)))
     with pytest.raises(ValueError, match="twice"):
         PPO("MlpPolicy", VecNormalize(VecNormalize(steady())), **QUICK).learn(64)
+    with pytest.raises(TypeError, match="policy_kwargs"):
+        PPO("MlpPolicy", steady(), critic_kwargs={})
     with pytest.raises(ValueError, match="width"):
         PPO("MlpPolicy", steady(), policy_kwargs={"critic_kwargs": {"width": -1}})

@@ -1,5 +1,6 @@
 """What all the policies share, and what all the algorithms share."""
 
+import functools
 import io
 import os
 from pathlib import Path
@@ -54,6 +55,20 @@ class WithCritic(Mixin):
             super().save(file)
 
 
+@functools.cache
+def _mixed(mixin: type, stock: type) -> Any:
+    """A user's policy class with our critic. It has no importable name, so its instances pickle as a call to make it again."""
+
+    def reduce(policy: Any, _: int) -> tuple:
+        return _blank, (mixin, stock), vars(policy)
+
+    return type(f"NeuralTD{stock.__name__}", (mixin, stock), {"__module__": __name__, "__reduce_ex__": reduce})
+
+
+def _blank(mixin: type, stock: type) -> Any:
+    return object.__new__(_mixed(mixin, stock))
+
+
 class NeuralTDAlgorithm(Mixin):
     """A mixin for an SB3 algorithm: it swaps in our policy, opens stock checkpoints, and saves atomically."""
 
@@ -64,6 +79,11 @@ class NeuralTDAlgorithm(Mixin):
     policy_class: Any
     #: The policy's ``NeuralTDCritic``, in the env's raw units
     critic: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if misplaced := sorted(kwargs.keys() & {"critic_kwargs", "critic_type", "temperature"}):
+            raise TypeError(f"{misplaced[0]} is an argument of the policy: pass policy_kwargs=dict({misplaced[0]}=...)")
+        super().__init__(*args, **kwargs)
 
     def _setup_model(self) -> None:
         self.policy_class = self._with_critic(self.policy_class)
@@ -90,7 +110,7 @@ class NeuralTDAlgorithm(Mixin):
         for ours in cls.policy_aliases.values():
             if stock in ours.__bases__:
                 return ours
-        return type(f"NeuralTD{stock.__name__}", (cls.policy_mixin, stock), {"__module__": __name__})
+        return _mixed(cls.policy_mixin, stock)
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
         """As in SB3. From a stock model's parameters, take the actor and leave the critic as it is."""

@@ -1,5 +1,7 @@
 """The callback that feeds an on-policy critic."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,12 +31,24 @@ def feeds_critic(callback: Any) -> bool:
     return isinstance(callback, NeuralTDCallback) or any(map(feeds_critic, children))
 
 
+class _AtRolloutEnd(BaseCallback):
+    def __init__(self, function: Callable[[], None]) -> None:
+        super().__init__()
+        self.function = function
+
+    def _on_step(self) -> bool:
+        return True
+
+    def _on_rollout_end(self) -> None:
+        self.function()
+
+
 class NeuralTDCallback(BaseCallback):
     """
     Records each rollout, trains the critic of a ``NeuralTDPolicy`` on it, and fills in its values and advantages.
 
     Among other callbacks it goes last at each step, to see the rewards that they edit, and first at the end of a
-    rollout, so that they see real advantages and can edit those.
+    rollout, so that they see real advantages. A bonus that they then add to the buffer is learned as a reward.
     """
 
     model: Any
@@ -50,7 +64,7 @@ class NeuralTDCallback(BaseCallback):
         if self.policy.critic_type == "Q":
             actor = BatchPolicy(self.policy, env.observation_space, env.action_space, False, self.policy.units.normalize_obs)
         self.buffer = SarsaBuffer(env, actor)
-        self.n_left = 0
+        self.n_left, self.expects_bonus, self.last = 0, False, _AtRolloutEnd(self._learn_bonus)
 
     def _take_place(self, callback: Any, first: bool) -> None:
         if isinstance(callback, CallbackList):
@@ -58,12 +72,20 @@ class NeuralTDCallback(BaseCallback):
             callback.callbacks = sorted(callback.callbacks, key=feeds_critic, reverse=first)
             self._take_place(callback.callbacks[0 if first else -1], first)
 
+    def _raw(self, observations: Any) -> Any:
+        """The env's latest observations, as they were before ``VecNormalize``."""
+        if not self.undo:
+            return observations
+        original = self.undo.get_original_obs()
+        keys = self.undo.norm_obs_keys or ()
+        return observations | {key: original[key] for key in keys} if isinstance(original, dict) else original
+
     def _on_training_start(self) -> None:
-        self._take_place(self.locals["callback"], first=False)
+        self._step_back()
 
     def _on_rollout_start(self) -> None:
         self.buffer.reset()
-        self.observations = self.undo.get_original_obs() if self.undo else self.model._last_obs
+        self.observations = self._raw(self.model._last_obs)
         self.n_left, self.policy.defer_values = self.model.rollout_buffer.buffer_size, True
 
     def _on_step(self) -> bool:
@@ -71,7 +93,7 @@ class NeuralTDCallback(BaseCallback):
         if self.normalizer:
             rewards = self.normalizer.unnormalize_reward(rewards)
         if self.undo:
-            observations, infos = self.undo.get_original_obs(), list(infos)
+            observations, infos = self._raw(observations), list(infos)
             for i in np.flatnonzero(dones):
                 infos[i] = infos[i] | {"terminal_observation": self.undo.unnormalize_obs(infos[i]["terminal_observation"])}
         actions = self.locals.get("clipped_actions", self.locals["actions"])
@@ -79,19 +101,40 @@ class NeuralTDCallback(BaseCallback):
         self.observations, self.n_left = observations, self.n_left - 1
         self.policy.defer_values = self.n_left > 0
         if not self.n_left:
-            self._take_place(self.locals["callback"], first=True)
+            self._take_place(root := self.locals["callback"], first=True)
+            if isinstance(root, CallbackList):
+                root.callbacks.append(self.last)
         return True
 
     def _on_rollout_end(self) -> None:
-        self._take_place(self.locals["callback"], first=False)
-        critic, self.policy.unfed = self.policy.critic, 0
-        critic.gamma = self.model.gamma
+        self._step_back()
+        self.policy.critic.gamma, self.policy.unfed = self.model.gamma, 0
         self.policy.units.follow(self.model.env)
-        data = self.buffer.get()
-        log_report(self.logger, critic.update(data), critic.learner.n_updates)
-        self._fill_in(data)
+        self.data, rollout = self.buffer.get(), self.model.rollout_buffer
+        if not self.expects_bonus:
+            self._update(self.data)
+        self._fill_in(self.data)
+        self.written = rollout.rewards.copy(), rollout.returns.copy()
+
+    def _step_back(self) -> None:
+        if isinstance(root := self.locals["callback"], CallbackList):
+            root.callbacks = [callback for callback in root.callbacks if not isinstance(callback, _AtRolloutEnd)]
+        self._take_place(root, first=False)
+
+    def _update(self, data: Transitions) -> None:
+        log_report(self.logger, self.policy.critic.update(data), self.policy.critic.learner.n_updates)
+
+    def _learn_bonus(self) -> None:
+        """Once another callback has added to the buffer's rewards or returns, the critic waits for it in each rollout."""
+        rollout = self.model.rollout_buffer
+        bonus = rollout.rewards - self.written[0]
+        bonus = (bonus if bonus.any() else rollout.returns - self.written[1]).ravel()
+        if self.expects_bonus:
+            self._update(replace(self.data, rewards=self.data.rewards + bonus * float(self.policy.units.reward_scale)))
+        self.expects_bonus |= bool(bonus.any())
 
     def _on_training_end(self) -> None:
+        self._step_back()
         self.policy.defer_values = False
         if len(self.buffer):  # stopped in mid-rollout, where SB3 would resume from the observation before the last
             self.model._last_obs, self.model._last_episode_starts = self.locals["new_obs"], self.locals["dones"]

@@ -42,6 +42,10 @@ class DQNMixin(ReplayPolicy):
         object.__setattr__(self, "q_net", QScores(self))  # a view, not a submodule, so that the weights are saved once
 
     def _build(self, lr_schedule: Any) -> None:
+        if type(self).make_q_net is not stock.DQNPolicy.make_q_net:
+            raise ValueError(
+                "This policy has its own make_q_net, which the critic would replace: use stable_baselines3.DQN for it"
+            )
         self.build_critics(1)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:

@@ -25,6 +25,13 @@ CHECK_BATCHES = 8
 class ReplayPolicy(WithCritic):
     """A mixin for an off-policy policy: Q critics, and no target network."""
 
+    def __getattr__(self, name: str) -> Any:
+        if name in ("q_net_target", "critic_target", "actor_target"):
+            raise AttributeError(
+                f"A Neural TD policy has no {name}: use the algorithm from sb3_neural_td, also to load a model"
+            )
+        return super().__getattr__(name)
+
     def build_critics(self, n_critics: int, **defaults: Any) -> None:
         images = any(map(is_image, subspaces(self.observation_space)))
         deep = self.critic_options.get("batch_size") or (self.critic_options.get("depth") or 1) > 1

@@ -29,8 +29,9 @@ class OnPolicyMixin(NeuralTDAlgorithm):
     default_gae_lambda: ClassVar[float] = 0.8
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        if "gae_lambda" not in inspect.signature(super().__init__).bind_partial(*args, **kwargs).arguments:
-            kwargs["gae_lambda"] = self.default_gae_lambda
+        stock_arguments = list(inspect.signature(super(NeuralTDAlgorithm, self).__init__).parameters)
+        if "gae_lambda" not in stock_arguments[: len(args)]:
+            kwargs.setdefault("gae_lambda", self.default_gae_lambda)
         super().__init__(*args, **kwargs)
 
     def _init_callback(self, callback: Any, *args: Any, **kwargs: Any) -> BaseCallback:

@@ -17,9 +17,11 @@ from sb3_neural_td.data.spaces import arrange
 N_QUANTILES = 8
 
 
-class _Zeros(nn.Module):
+class _NoValues(nn.Module):
+    """Stands in for the stock value head. Code that calls it directly gets NaN, not a plausible number."""
+
     def forward(self, latent: th.Tensor) -> th.Tensor:
-        return latent.new_zeros(latent.shape[0], 1)
+        return latent.new_full((latent.shape[0], 1), th.nan)
 
 
 class ActorCriticMixin(WithCritic):
@@ -37,7 +39,7 @@ class ActorCriticMixin(WithCritic):
         if critic_type not in ("V", "Q"):
             raise ValueError(f'critic_type must be "V" or "Q", got {critic_type!r}')
         super().__init__(*args, **kwargs)
-        self.critic_type, self.value_net = critic_type, _Zeros()
+        self.critic_type, self.value_net = critic_type, _NoValues()
         if type(self.mlp_extractor) is MlpExtractor:
             self.mlp_extractor.value_net = nn.Sequential()
             self.share_features_extractor, self.vf_features_extractor = True, self.features_extractor
@@ -73,7 +75,7 @@ class ActorCriticMixin(WithCritic):
         deferred, self.defer_values = self.defer_values, False
         actions, values, log_prob = super().forward(obs, *args, **kwargs)
         if deferred:
-            return actions, values, log_prob
+            return actions, th.zeros_like(values), log_prob
         self.unfed = 1
         return actions, self.state_values(obs), log_prob
 

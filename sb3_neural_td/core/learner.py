@@ -18,6 +18,8 @@ N_PROBES = 4096
 CHUNK = 2**17
 #: A stream's average spans at most ``averaging`` times the updates made for this many steps
 STREAM_MEMORY = 2000
+#: ``radius_growth`` does not shrink the ball below this
+SMALLEST_RADIUS = 40.0
 #: ``fit`` tests for convergence after these rounds, against the checkpoint with half the work
 CHECKPOINTS = (20, 28, 40, 56, 80, 112, 160, 224, 320, 448, 640, 896)
 
@@ -159,6 +161,8 @@ class Learner(nn.Module):
         size = min(size, -(-limit // CHECKPOINTS[0]))
         probes = np.sort(self.rng().choice(n, min(n, N_PROBES), replace=False))
         result, history, bound, converged = network.average.clone(), {}, [], False
+        if options.radius_growth:  # few rows need a small ball, or their noise is learned by heart
+            network.radius = min(options.radius, max(SMALLEST_RADIUS, options.radius_growth * n**0.5))
         try:
             while self.n_updates < limit and not converged:
                 self._grow_scale(problem, result)
@@ -172,6 +176,7 @@ class Learner(nn.Module):
                     converged = self._settled(history[len(bound)], history.get(len(bound) // 2), problem.returns[probes])
         finally:
             network.average.copy_(result)
+            network.radius = options.radius
         errors = self.errors(problem, probes, self._back_up(problem, probes)[0])
         return Report(self.n_updates, *errors, network.distance(), float(np.mean(bound)), converged)
 

@@ -23,6 +23,7 @@ _RANGES = {
     "width": (Integral, 2, 2**16),
     "depth": (Integral, 1, 16),
     "radius": (Real, 1e-9, 1e9),
+    "radius_growth": (Real, 0, 1e9),
     "step_size": (Real, 1e-12, 1e6),
     "td_lambda": (Real, 0, 1),
     "gae_lambda": (Real, 0, 1),
@@ -59,6 +60,7 @@ class Options:
     width: Any = None
     depth: Any = None
     radius: Any = None
+    radius_growth: Any = None
     step_size: Any = None
     td_lambda: Any = None
     averaging: Any = None
@@ -93,6 +95,8 @@ class Options:
         elif n_numbers == 0:
             # The network can hold any table, and on a table the TD(0) solution has the least variance.
             defaults = replace(defaults, td_lambda=0.0)
+        if self.radius is None and n_numbers and not defaults.batch_size:
+            defaults = replace(defaults, radius_growth=1.25)
         return replace(defaults, **self.given())
 
 

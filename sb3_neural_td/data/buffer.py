@@ -73,7 +73,9 @@ class SarsaBuffer:
         record["observations"] = self._batch(self.observation_space, observations, "observations")
         record["actions"] = self._batch(self.action_space, actions, "actions")
         if any(map(np.shares_memory, leaves(record["observations"]), leaves(record["next_observations"]))):
-            raise ValueError("The env reuses its array, so the step has overwritten observations: copy them before env.step")
+            raise ValueError(
+                "observations is the step's own array. Pass those from before it, copied if the env reuses its array"
+            )
         record = tree_map(np.array, record)
         record["kept"], done = ~self._resetting, record["terminated"] | record["truncated"]
         if self.mode == AutoresetMode.SAME_STEP:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecNormalize
 
 
@@ -26,7 +27,12 @@ def trained_normalizer(policy: Any) -> VecNormalize | None:
 
 def can_undo(normalizer: VecNormalize | None, env: Any) -> bool:
     """Whether the observations of ``env`` are the normaliser's own, not stacked or reshaped by a wrapper around it."""
-    return normalizer is not None and normalizer.norm_obs and normalizer.venv.observation_space == env.observation_space
+    if normalizer is None or not normalizer.norm_obs:
+        return False
+    inner, outer = normalizer.venv.observation_space, env.observation_space
+    if isinstance(inner, spaces.Dict) and isinstance(outer, spaces.Dict):  # SB3 may transpose the images among the other keys
+        return all(inner[key] == outer.spaces.get(key) for key in normalizer.norm_obs_keys or ())
+    return inner == outer
 
 
 @contextmanager
