@@ -173,9 +173,10 @@ def _estimate(
         bias = DOUBT * abs(terms.sum()) + (1 - coverage + APPROXIMATION) * q.std()
     if numbers.max() + 1 < N_BLOCKS:
         numbers, owners = np.argsort(np.argsort(numbers, kind="stable")) * min(N_BLOCKS, len(q)) // len(q), None
-    influence, n_starts, other = np.bincount(numbers, terms - terms.mean()), len(start_values), 0.0
+    influence: np.ndarray = np.bincount(numbers, terms - terms.mean())
+    n_starts, other = len(start_values), 0.0
     if owners is not None:
-        influence = influence + np.bincount(owners, start_values - start_values.mean(), len(influence)) / n_starts
+        influence += np.bincount(owners, start_values - start_values.mean(), len(influence)) / n_starts
     elif n_starts > 1:
         other = start_values.var(ddof=1) / n_starts * (quantile(n_starts - 1) / quantile(np.inf)) ** 2
     value = np.clip(start_values.mean() + terms.sum(), *_possible_values(data, flow.gamma))
