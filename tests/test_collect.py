@@ -277,7 +277,7 @@ def test_a_refused_step_or_a_failing_policy_loses_no_rows():
 
 def test_an_observation_that_the_step_overwrote_is_refused():
     env = Logged(reuse=True)
-    with pytest.raises(ValueError, match=r"copy them before env\.step"):
+    with pytest.raises(ValueError, match=r"copied if the env reuses"):
         play(env, SarsaBuffer(env), env.reset()[0], 1)
 
 

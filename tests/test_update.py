@@ -133,3 +133,16 @@ def test_the_backup_may_change_between_calls():
         for _ in range(25):
             critic.update(data, backup)
         np.testing.assert_allclose(critic.action_values(0)[0], expected, atol=0.05)
+
+
+def test_a_constant_cost_starts_optimistic_and_still_converges():
+    observations = np.random.default_rng(0).normal(size=(513, 2))
+    data = Transitions(
+        observations=observations[:-1], rewards=-np.ones(512), next_observations=observations[1:], terminated=np.zeros(512)
+    )
+    critic = NeuralTDCritic(spaces.Box(-9, 9, (2,)), gamma=0.9, seed=0)
+    critic.update(data)
+    assert -10 < critic.predict(observations).mean() < -5  # on its way down from 0
+    for _ in range(20):
+        critic.update(data)
+    assert critic.predict(observations) == pytest.approx(-10, abs=0.1)

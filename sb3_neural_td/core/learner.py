@@ -114,14 +114,15 @@ class Learner(nn.Module):
         """
         Forget everything, and take the units from the observed returns, bootstrapped with the best constant value.
 
-        :param optimistic: If every step only costs the same, start from 0 instead. That constant would be exact and leave
+        :param optimistic: If most steps only cost the same, start from 0 instead. That constant would be exact and leave
             an actor no advantages to follow; values that sink from 0 sink last where it has seldom been.
         """
         self.network.reset()
         ending = np.sum(1 - problem.discounts[rows])
         self.shift, self.scale, self.n_updates = float(problem.rewards[rows].sum() / ending) if ending else 0.0, 0.0, 0
         self.compute_returns(problem, rows, td_lambda=1.0)
-        if optimistic and problem.returns[rows].std() < -0.01 * self.shift:
+        flat = optimistic and problem.returns[rows].std() < -0.01 * self.shift
+        if flat and np.isclose(problem.rewards[rows], np.median(problem.rewards[rows]), 1e-5, 0).mean() > 0.5:
             self.shift = 0.0
             self.compute_returns(problem, rows, td_lambda=1.0)
         self.shift, self.scale = units_of(problem.returns[rows])
