@@ -11,7 +11,7 @@ from sb3_neural_td.critic import NeuralTDCritic
 from sb3_neural_td.data.buffer import SarsaBuffer
 from sb3_neural_td.data.collect import collect
 from sb3_neural_td.data.transitions import Transitions
-from sb3_neural_td.evaluation import compare, evaluate
+from sb3_neural_td.evaluation import Comparison, Evaluation, compare, evaluate
 
 __all__ = [
     "A2C",
@@ -20,6 +20,8 @@ __all__ = [
     "PPO",
     "SAC",
     "TD3",
+    "Comparison",
+    "Evaluation",
     "NeuralTDCallback",
     "NeuralTDCritic",
     "NeuralTDPolicy",
