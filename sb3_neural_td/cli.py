@@ -34,7 +34,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     shared.add_argument("--gamma", type=float, help="the discount (default: the model's)")
     shared.add_argument(
-        "--n-steps", type=float, default=50_000, metavar="N", help="about how many steps to run (default: 50000)"
+        "--n-steps", type=float, default=50_000, metavar="N", help="about how many steps to run in --env (default: 50000)"
     )
     shared.add_argument("--deterministic", action="store_true", help="take the most likely actions")
     shared.add_argument(
@@ -85,7 +85,6 @@ def _write_plots(result: Evaluation | Comparison, args: argparse.Namespace) -> N
             plots["returns"] = result.plot_returns
         if gym.spaces.flatdim(space := result.actor.observation_space) > 1 and not is_image(space):
             plots["values"] = lambda ax: result.plot_values(args.inputs, args.grid, ax=ax)
-    args.plots.mkdir(parents=True, exist_ok=True)
     for name, draw in plots.items():
         draw(Figure(layout="constrained").subplots()).savefig(args.plots / f"{name}.png", dpi=150)
 
@@ -93,8 +92,13 @@ def _write_plots(result: Evaluation | Comparison, args: argparse.Namespace) -> N
 def main(argv: Sequence[str] | None = None) -> int:
     """Return the exit status: 0, or 1 after one line about the mistake. A wrong command line exits with 2."""
     args = make_parser().parse_args(argv)
+    if args.env and ":" in args.env:  # as ``python -m`` would, look for the env's module in the current folder too
+        sys.path.append(str(Path.cwd()))
     try:
+        if getattr(args, "save_critic", None) and args.save_critic.is_dir():
+            raise ValueError(f"--save-critic needs a file name, and {args.save_critic} is a folder")
         if args.plots:  # before the long part
+            args.plots.mkdir(parents=True, exist_ok=True)
             with naming_extras():
                 import matplotlib  # noqa: F401
         with contextlib.redirect_stdout(sys.stderr):  # what an env prints must not spoil the JSON

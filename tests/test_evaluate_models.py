@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 import sb3_neural_td
 import sb3_neural_td.contrib
 from sb3_neural_td.evaluation import evaluate
+from tests.toys import guess
 
 QUICK = {"n_steps": 60, "seed": 0, "critic_kwargs": {"max_updates": 20, "width": 32}}
 OURS = [
@@ -138,3 +139,20 @@ def test_our_zips_carry_their_own_statistics(tmp_path):
     result = evaluate(tmp_path / "model.zip", short(), deterministic=True, **QUICK)
     expected = model.predict(env.normalize_obs(result.data.observations), deterministic=True)[0]
     assert result.data.actions == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_models_statistics_win_over_a_fresh_wrapper(tmp_path):
+    model = sb3_neural_td.PPO("MlpPolicy", VecNormalize(guess()), n_steps=32, learning_rate=0.01, seed=0).learn(512)
+    model.save(tmp_path / "model")
+    options = {"n_steps": 400, "deterministic": True, "seed": 0}
+    expected = evaluate(model, guess(), **options).monte_carlo
+    for policy in (model, tmp_path / "model.zip"):
+        assert evaluate(policy, VecNormalize(guess()), **options).monte_carlo == pytest.approx(expected, abs=0.01)
+    assert evaluate(lambda obs: model.predict(obs, deterministic=True)[0], guess(), **options).monte_carlo < expected - 0.2
+
+
+def test_a_policy_is_never_asked_about_a_final_state():
+    path, env = {0: 1, 4: 1, 8: 2, 9: 1, 13: 2, 14: 2}, gym.make_vec("FrozenLake-v1", 2, is_slippery=False)
+    result = evaluate(path.__getitem__, env, gamma=0.9, n_steps=200, seed=0)
+    assert result.value == pytest.approx(0.9**5)
+    assert evaluate(path.__getitem__, data=result.data, gamma=0.9, seed=0).value == pytest.approx(0.9**5, abs=0.01)

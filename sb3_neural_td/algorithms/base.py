@@ -73,7 +73,7 @@ class NeuralTDAlgorithm(Mixin):
     """A mixin for an SB3 algorithm: it swaps in our policy, opens stock checkpoints, and saves atomically."""
 
     #: The mixin that turns a stock policy class into ours
-    policy_mixin: ClassVar[type[WithCritic]]
+    policy_mixin: ClassVar[type]
     #: The class from which the stock algorithm's policies derive
     stock_policy: ClassVar[type[BasePolicy]]
     policy_class: Any
@@ -101,7 +101,7 @@ class NeuralTDAlgorithm(Mixin):
 
     @classmethod
     def _with_critic(cls, stock: type[BasePolicy]) -> type[BasePolicy]:
-        if issubclass(stock, cls.policy_mixin):
+        if cls.policy_mixin in stock.__mro__:
             return stock
         if "Recurrent" in stock.__name__:
             raise ValueError("Recurrent policies are not supported: the critic cannot see their hidden state")

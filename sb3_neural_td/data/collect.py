@@ -63,6 +63,9 @@ class Runner:
             # An env that resets at once never shows the mask of a final observation. The one before stands in for it.
             hidden = done & (self.buffer.mode == AutoresetMode.SAME_STEP)
             record["next_masks"] = np.where(hidden.reshape(-1, *[1] * (masks.ndim - 1)), masks, self.masks)
+        if self.buffer.mode == AutoresetMode.NEXT_STEP and done.any():
+            # The next action is ignored there, and a policy need not know what to do in a final state.
+            tree_map(lambda now, before: now.__setitem__(done, before[done]), self.observations, record["observations"])
         if self.buffer.mode == AutoresetMode.DISABLED and done.any():
             self._begin(self.env.reset(options={"reset_mask": done})[0])
         return record
@@ -92,7 +95,10 @@ def running(
             view.metadata, view.close = dict(env.metadata), lambda: None  # type: ignore[method-assign]
             env = SyncVectorEnv([lambda: view], autoreset_mode=AutoresetMode.DISABLED)
         observation_space, action_space, _, mode = describe_env(env)
-        normalizer = trained_normalizer(policy) if find_normalizer(env) is None else stack.enter_context(raw_units(env))
+        normalizer, wrapper, own = stack.enter_context(raw_units(env)), find_normalizer(env), trained_normalizer(policy)
+        # The statistics that the model was trained with win over the env's, which are often fresh ones.
+        if own is not None and own is not wrapper and (wrapper is None or not wrapper.norm_obs):
+            normalizer = own
         copies = getattr(env.unwrapped, "envs", [])
         stack.enter_context(seeded(seed, policy, env, *copies[:1]))
         if mode == AutoresetMode.SAME_STEP:

@@ -81,13 +81,18 @@ class BatchPolicy:
             chunks = [np.s_[at : at + BATCH] for at in range(0, n, BATCH)]
             return concatenate([self(take(observations, rows), take(masks, rows)) for rows in chunks])
         seen = tree_map(np.array, observations)  # the policy may write into its input
-        seen = seen if self.normalize is None else self.normalize(seen)
+        try:
+            seen = seen if self.normalize is None else self.normalize(seen)
+        except ValueError as error:
+            raise ValueError(f"The VecNormalize statistics do not fit observations of {self.observation_space}") from error
         if self.batched:
             with self._fresh_noise(n):
                 extra = {"action_masks": masks} if self.uses_masks else {}
                 actions = self.policy.predict(seen, deterministic=self.deterministic, **extra)[0]
         else:
             actions = [self.policy(tree_map(lambda array, i=i: array[i], seen)) for i in range(n)]
+            if isinstance(actions[0], tuple) and actions[0][-1] is None:
+                raise ValueError("The policy function returned (action, state): pass the model itself, not its predict")
         actions = read(self.action_space, actions, "the policy's actions", bounded=True)
         if len(actions) != n:
             raise ValueError(f"The policy gave {len(actions)} actions for {n} observations")

@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_neural_td.critic import NeuralTDCritic
-from sb3_neural_td.data.arrays import n_rows, take
+from sb3_neural_td.data.arrays import n_rows, take, tree_map
 from sb3_neural_td.data.logs import Logs, infer_space
 from sb3_neural_td.data.policies import BatchPolicy
 from sb3_neural_td.data.spaces import read
@@ -92,7 +92,7 @@ def _make_actor(agent: Agent, logs: Logs, deterministic: bool) -> BatchPolicy:
     if action_space is None and isinstance(action_space := infer_space(data.actions), spaces.Discrete):
         # The policy may choose actions that the logs lack.
         probe = BatchPolicy(agent, observation_space, spaces.Discrete(2**32, start=-(2**31)), deterministic, normalize)
-        action_space = infer_space(data.actions, probe(read(observation_space, data.next_observations, "next_observations")))
+        action_space = infer_space(data.actions, probe(read(observation_space, data.observations, "observations")))
     agent.check_spaces(observation_space, action_space, "data")
     actor = BatchPolicy(agent, observation_space, action_space, deterministic, normalize)
     if actor.uses_masks:
@@ -105,6 +105,10 @@ def _make_actor(agent: Agent, logs: Logs, deterministic: bool) -> BatchPolicy:
 def _conform(data: Transitions, actor: BatchPolicy) -> Transitions:
     """Checked against the spaces and in their layout, without what the logging policy did next."""
     states = {name: read(actor.observation_space, getattr(data, name), name) for name in ("observations", "next_observations")}
+    # A final state has no value, and the policy need not know what to do there: the state before it stands in.
+    states["next_observations"] = tree_map(
+        lambda before, after: np.where(data.terminated.reshape(-1, *[1] * (after.ndim - 1)), before, after), *states.values()
+    )
     actions = read(actor.action_space, data.actions, "actions", bounded=True)
     return replace(data, **states, actions=actions, next_actions=None, next_probabilities=None)
 
@@ -187,7 +191,7 @@ def _doubts(coverage: float, n_effective: float, unstable: bool) -> tuple[str, .
     if unstable:
         reason = "The critic diverged on these logs and had to be restrained"
     elif coverage < MIN_COVERAGE:
-        reason = f"The logs cover only {coverage:.0%} of what the policy does"
+        reason = f"The logs cover only {int(100 * coverage)}% of what the policy does"
     elif n_effective < MIN_EPISODES:
         reason = f"For this policy the logs are worth only about {n_effective:.1f} episodes"
     else:

@@ -76,7 +76,8 @@ def evaluate(
             result = evaluate_online(agent, env, count("n_steps", n_steps), exploration, settings)
         else:
             result = evaluate_offline(agent, replace(read_logs(data), **given), starts, settings)  # type: ignore[arg-type]
-    if agent.lacks_statistics and find_normalizer(env) is None:
+    wrapper = find_normalizer(env)
+    if agent.lacks_statistics and (wrapper is None or wrapper.ret_rms.count < 1):  # a fresh wrapper has none either
         return replace(result, notes=(NO_STATISTICS, *result.notes))
     return result
 
