@@ -126,7 +126,8 @@ def time() -> None:
     for algorithm in ALGORITHMS:
         for env_id in ("CartPole-v1", "Pendulum-v1", "HalfCheetah-v5"):
             print(learning.time_ratio(make(OURS, algorithm, env_id), make(STOCK, algorithm, env_id), 16_384, 8192), flush=True)
-    print(learning.time_ratio(*(Run(library, "PPO", "CartPole-v1", 0) for library in (OURS, STOCK)), 8192, 4096), "one env")
+    single = learning.time_ratio(*(Run(library, "PPO", "CartPole-v1", 0) for library in (OURS, STOCK)), 8192, 8192)
+    print(single.replace("-v1", "-v1, one env"))
 
 
 if __name__ == "__main__":

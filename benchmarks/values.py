@@ -15,7 +15,6 @@ from sb3_neural_td import NeuralTDCritic, Transitions, collect
 
 #: The defaults were tuned on the data of seed 1
 SEED = 100
-ACCURATE = {"width": 1024}
 
 
 @functools.cache
@@ -60,8 +59,12 @@ def measure(methods: dict[str, Callable], env_ids: tuple[str, ...]) -> None:
 
 
 def accuracy() -> None:
-    methods = {"`tuned_fqe`": tuned_fqe, "default": neural_td, f"{ACCURATE}": functools.partial(neural_td, **ACCURATE)}
-    measure(methods, TUNING_TASKS + HELD_OUT_TASKS)
+    measure({"`tuned_fqe`": tuned_fqe, "default": neural_td}, TUNING_TASKS + HELD_OUT_TASKS)
+
+
+def larger() -> None:
+    methods = {f"{given}": functools.partial(neural_td, **given) for given in ({"width": 1024}, {"depth": 2})}
+    measure({"`tuned_fqe`": tuned_fqe} | methods, TUNING_TASKS + HELD_OUT_TASKS)
 
 
 def departures() -> None:
@@ -100,4 +103,4 @@ def collecting() -> None:
 
 if __name__ == "__main__":
     th.set_num_threads(1)
-    run_command(__doc__, accuracy, departures, few_rows, collecting)
+    run_command(__doc__, accuracy, larger, departures, few_rows, collecting)
