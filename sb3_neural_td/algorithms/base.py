@@ -47,6 +47,11 @@ class WithCritic(Mixin):
             kwargs["seed"] += index
         return NeuralTDCritic(self.observation_space, action_space, **kwargs)
 
+    def new_optimizer(self, actor: th.nn.Module, learning_rate: float) -> th.optim.Optimizer:
+        """The stock optimizer. Plain Adam runs fused, which makes the same steps in less time."""
+        fused = {"fused": True} if self.optimizer_class is th.optim.Adam and set(self.optimizer_kwargs) <= {"eps"} else {}
+        return self.optimizer_class(actor.parameters(), lr=learning_rate, **self.optimizer_kwargs | fused)
+
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | {"critic_kwargs": self.critic_options}
 

@@ -20,10 +20,7 @@ class ActorMixin(ReplayPolicy):
 
     def _build(self, lr_schedule: Any) -> None:
         self.actor = self.make_actor()
-        fused = {"fused": True} if self.optimizer_class is th.optim.Adam and not self.optimizer_kwargs else {}
-        self.actor.optimizer = self.optimizer_class(
-            self.actor.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs | fused
-        )
+        self.actor.optimizer = self.new_optimizer(self.actor, lr_schedule(1))
         self.build_critics(self.critic_kwargs["n_critics"])
 
     def q_values(self, obs: Any, actions: th.Tensor, n_critics: int | None = None) -> th.Tensor:

@@ -43,8 +43,7 @@ class ActorCriticMixin(WithCritic):
         if type(self.mlp_extractor) is MlpExtractor:
             self.mlp_extractor.value_net = nn.Sequential()
             self.share_features_extractor, self.vf_features_extractor = True, self.features_extractor
-        learning_rate = self.optimizer.param_groups[0]["lr"]
-        self.optimizer = self.optimizer_class(self.parameters(), lr=learning_rate, **self.optimizer_kwargs)
+        self.optimizer = self.new_optimizer(self, self.optimizer.param_groups[0]["lr"])
         self.critic = self.new_critic(self.action_space if critic_type == "Q" else None)
         size, generator = spaces.flatdim(self.action_space), th.Generator().manual_seed(0)
         ranks = th.rand(N_QUANTILES, size, generator=generator).argsort(0)  # a Latin hypercube
