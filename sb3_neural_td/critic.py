@@ -17,6 +17,7 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
+from sb3_neural_td.core.fitting import Fit
 from sb3_neural_td.core.learner import Learner, Report
 from sb3_neural_td.core.options import Options, checked, make_network
 from sb3_neural_td.core.problem import Inputs, lambda_returns
@@ -26,10 +27,10 @@ from sb3_neural_td.data.extractor import SmallCNN
 from sb3_neural_td.data.files import FORMAT_VERSION, atomic_write, check_version, reading
 from sb3_neural_td.data.normalization import trained_normalizer
 from sb3_neural_td.data.policies import BatchPolicy, seeded
+from sb3_neural_td.data.samples import Samples, too_large
 from sb3_neural_td.data.spaces import SIMPLE, arrange, describe, is_image, read, rebuild, subspaces
 from sb3_neural_td.data.table import Rows, check_rows, tabulate
 from sb3_neural_td.data.transitions import Transitions
-from sb3_neural_td.data.window import longest_batch
 from sb3_neural_td.stream import Stream
 
 
@@ -117,17 +118,18 @@ class NeuralTDCritic(nn.Module):
             raise ValueError("gamma = 1 needs episodes that end, but terminated is false in every row")
         encoder = copy.deepcopy(self.encoder)  # until the table is made, a refusal or Ctrl-C changes nothing
         encoder.fit(rows.parts)
-        problem = tabulate(rows, encoder)
+        # A round of mini-batches trains on few rows, so renewing the returns of all would be most of its work.
+        samples = Samples(rows, encoder) if self.options.batch_size or too_large(rows, encoder) else None
+        problem = samples.outline() if samples else tabulate(rows, encoder)
         self.stream = Stream(self.encoder, self.learner)
         self.encoder.load_state_dict(encoder.state_dict())
-        return self.learner.fit(problem)
+        return Fit(self.learner, problem, samples.draw if samples else None).run()
 
     def update(self, data: Transitions, backup: str = "policy", temperature: float = 1.0) -> Report:
         """Learn from new rows and a window of recent ones, with work in proportion to the new. Arguments as for ``fit``."""
         rows = self._check(data, backup, temperature)
-        longest = max(self.options.window, longest_batch(rows, self.encoder))
         try:
-            reports = [self.stream.update(batch) for batch in rows.split(longest)]
+            reports = [self.stream.update(batch) for batch in self.stream.batches(rows)]
         except (KeyboardInterrupt, MemoryError):
             self.stream.window = None  # it may hold half a batch
             raise

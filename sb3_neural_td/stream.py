@@ -1,6 +1,7 @@
 """Learning from a stream: bounded work for each new row, and scales that follow the data."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from sb3_neural_td.data.window import Window
 
 #: New rows for each renewal of the λ-returns
 ROUND = 320
+#: The window grows to hold a long batch, but not beyond about this many bytes
+MAX_GROWTH = 2**27
 
 
 class Stream:
@@ -21,6 +24,10 @@ class Stream:
         self.encoder, self.learner = encoder, learner
         self.window: Window | None = None
         self.n_unchecked = 0
+
+    def batches(self, rows: Rows) -> Iterator[Rows]:
+        """The rows, in batches that the window can grow to hold."""
+        return rows.split(max(self.learner.options.window, MAX_GROWTH // rows.bytes_each(self.encoder)))
 
     def update(self, rows: Rows) -> Report:
         """Add the rows to the window, and train on random rows of all of it."""

@@ -12,7 +12,6 @@ from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_neural_td import NeuralTDCritic, Transitions, collect
-from sb3_neural_td.data import encoder
 from sb3_neural_td.data.arrays import named_leaves
 from tests.envs import (
     ACTION_SPACES,
@@ -333,9 +332,6 @@ def test_bad_construction(arguments, message):
         NeuralTDCritic(**{"observation_space": PLANE} | arguments)
 
 
-def test_too_large_a_table_is_refused_before_anything_changes(guarded, monkeypatch):
+def test_too_large_a_window_is_refused():
     with pytest.raises(ValueError, match="the limit is 2,147,483,648"):
         small_critic(window=2**26).update(Transitions(**decay()))
-    monkeypatch.setattr(encoder, "MAX_TABLE", 5000)
-    with pytest.raises(ValueError, match="the limit is 5,000"):
-        guarded.fit(Transitions(**decay()))

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from sb3_neural_td import NeuralTDCritic, Transitions
-from sb3_neural_td.data import window
+from sb3_neural_td import NeuralTDCritic, Transitions, stream
 from tests.envs import LINE, assert_same_state, decay, decay_values, one_step, relative_error, small_critic
 
 GRID = np.linspace(-0.9, 0.9, 50)
@@ -114,7 +113,7 @@ def test_update_after_loading_starts_from_what_was_learned(tmp_path):
 
 
 def test_a_huge_batch_is_learned_as_consecutive_ones(monkeypatch):
-    monkeypatch.setattr(window, "MAX_GROWTH", 0)
+    monkeypatch.setattr(stream, "MAX_GROWTH", 0)
     fields, whole, pieces = decay(), small_critic(window=100), small_critic(window=100)
     report = whole.update(Transitions(**fields))
     reports = [pieces.update(batch) for batch in batches(fields, 100)]

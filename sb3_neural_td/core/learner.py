@@ -12,16 +12,10 @@ from sb3_neural_td.core.network import Network
 from sb3_neural_td.core.options import Options
 from sb3_neural_td.core.problem import Inputs, Problem, lambda_returns
 
-#: Rows on which convergence and errors are measured
-N_PROBES = 4096
 #: Rows whose returns are computed at once, which bounds the memory of the intermediate arrays
 CHUNK = 2**17
 #: A stream's average spans at most ``averaging`` times the updates made for this many steps
 STREAM_MEMORY = 2000
-#: ``radius_growth`` does not shrink the ball below this
-SMALLEST_RADIUS = 40.0
-#: ``fit`` tests for convergence after these rounds, against the checkpoint with half the work
-CHECKPOINTS = (20, 28, 40, 56, 80, 112, 160, 224, 320, 448, 640, 896)
 
 
 @dataclass(frozen=True)
@@ -69,9 +63,11 @@ class Learner(nn.Module):
         return self.shift + self.scale * self.network(inputs)
 
     def values(self, inputs: Inputs, rows: np.ndarray) -> np.ndarray:
+        if not self.scale:  # while ``start`` looks for the units
+            return np.full(len(rows), self.shift)
         return self.shift + self.scale * self.network.outputs(inputs, rows).astype(np.float64)
 
-    def _back_up(self, problem: Problem, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def back_up(self, problem: Problem, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """r + γ V(s') and the candidates' scores."""
         scores = self.values(problem.inputs, problem.next_rows[rows].ravel()).reshape(len(rows), -1)
         next_values = scores[:, 0] if scores.shape[1] == 1 else backups(scores, problem.probabilities[rows], problem.beta)
@@ -82,7 +78,7 @@ class Learner(nn.Module):
         if len(rows) > CHUNK:
             newest_first = [self.compute_returns(problem, part, td_lambda) for part in _chunks(rows)[::-1]]
             return np.concatenate(newest_first[::-1])
-        one_step, scores = self._back_up(problem, rows)
+        one_step, scores = self.back_up(problem, rows)
         following = scores[:, 0].copy()
         if scores.shape[1] > 1 and (linked := problem.successors[rows] >= 0).any():
             following[linked] = self.values(problem.inputs, problem.successors[rows[linked]])
@@ -143,67 +139,7 @@ class Learner(nn.Module):
         """The ``td_error`` and ``explained_variance`` of a report. Constant returns that are met count as explained."""
         values, returns = self.values(problem.inputs, rows), problem.returns[rows]
         explained = 1 - np.var(returns - values) / max(np.var(returns), (1e-2 * self.scale) ** 2)
-        return _rms(one_step - values), float(explained)
-
-    def fit(self, problem: Problem) -> Report:
-        """
-        Train from the initial weights until doubling the work no longer moves the values.
-
-        Each round renews the λ-returns and trains on random rows. Its targets come from the previous round's average,
-        which is recent enough for values to propagate. The result averages those averages.
-        """
-        n, options, network = len(problem.rewards), self.options, self.network
-        rows = np.arange(n)
-        self.start(problem, rows)
-        size = max(2**15, min(n, 2**17), n // 4)
-        if options.batch_size:
-            size = max(8 * options.batch_size, size // (64 if problem.inputs.images else 8))
-        limit = options.max_updates or size * 224
-        size = min(size, -(-limit // CHECKPOINTS[0]))
-        probes = np.sort(self.rng().choice(n, min(n, N_PROBES), replace=False))
-        result, history, bound, converged = network.average.clone(), {}, [], False
-        if options.radius_growth:  # few rows need a small ball, or their noise is learned by heart
-            network.radius = min(options.radius, max(SMALLEST_RADIUS, options.radius_growth * n**0.5))
-        try:
-            while self.n_updates < limit and not converged:
-                self._grow_scale(problem, result)
-                self.set_targets(problem, rows)
-                order = self.rng().integers(n, size=min(size, limit - self.n_updates), dtype=np.int32)
-                bound.append(self.learn(problem, order, size))
-                result.lerp_(network.average, 1 / (1 + options.averaging * (len(bound) - 1)))
-                self.compute_returns(problem, rows if self._chained(problem) else probes, options.td_lambda)
-                if len(bound) in CHECKPOINTS:
-                    history[len(bound)] = self._values_with(result, problem.inputs, probes)
-                    converged = self._settled(history[len(bound)], history.get(len(bound) // 2), problem.returns[probes])
-        finally:
-            network.average.copy_(result)
-            network.radius = options.radius
-        errors = self.errors(problem, probes, self._back_up(problem, probes)[0])
-        return Report(self.n_updates, *errors, network.distance(), float(np.mean(bound)), converged)
-
-    def _chained(self, problem: Problem) -> bool:
-        return self.options.td_lambda > 0 and problem.successors.max() >= 0
-
-    def _values_with(self, weights: th.Tensor, inputs: Inputs, rows: np.ndarray) -> np.ndarray:
-        kept, self.network.average = self.network.average, weights
-        try:
-            return self.values(inputs, rows)
-        finally:
-            self.network.average = kept
-
-    def _grow_scale(self, problem: Problem, result: th.Tensor) -> None:
-        """Without successors the first scale is only the rewards' spread. Follow the values as they outgrow it."""
-        sample = np.arange(0, len(problem.rewards), 1 + len(problem.rewards) // 512)
-        spread = _rms(self.network.outputs(problem.inputs, sample))
-        largest = np.ptp(problem.rewards) / max(1 - problem.discounts.max(), 1 / len(problem.rewards)) if spread > 2 else 0
-        if spread * self.scale < largest:  # beyond that the values are diverging, and the ball must hold them
-            self.network.multiply_output(1 / spread, result)
-            self.scale *= spread
-
-    def _settled(self, values: np.ndarray, earlier: np.ndarray | None, returns: np.ndarray) -> bool:
-        """Whether the last doubling moved the values by little, next to their spread and to the noise in the returns."""
-        allowed = self.options.tolerance * (self.scale + 25 * _rms(returns - values))
-        return earlier is not None and _rms(values - earlier) < allowed
+        return rms(one_step - values), float(explained)
 
 
 def units_of(values: np.ndarray) -> tuple[float, float]:
@@ -216,5 +152,5 @@ def _chunks(rows: np.ndarray) -> list[np.ndarray]:
     return [rows[at : at + CHUNK] for at in range(0, len(rows), CHUNK)]
 
 
-def _rms(values: np.ndarray) -> float:
+def rms(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))

@@ -135,7 +135,7 @@ class Encoder(nn.Module):
         if n * self.row_size > MAX_TABLE:
             raise ValueError(
                 f"{n:,} encoded rows, next inputs included, hold {n * self.row_size:,} numbers; the limit is {MAX_TABLE:,}. "
-                "Use fewer rows or a smaller window."
+                "Use a smaller window."
             )
         return Inputs(np.zeros((n, self.n_active), np.float32), np.zeros((n, len(self.code_values)), np.int32))
 

@@ -43,6 +43,28 @@ class Rows:
     def n_next(self) -> int:
         return 1 if self.candidates is None else len(self.candidates)
 
+    def bytes_each(self, encoder: Encoder) -> int:
+        """About the memory that a row takes, raw and encoded."""
+        return 2 * sum(part[:1].nbytes for part in self.parts) + 4 * (1 + self.n_next) * (encoder.row_size + 4) + 64
+
+    def unshared(self) -> np.ndarray:
+        """The rows whose next inputs have a value, and are not some row's input."""
+        return np.flatnonzero((self.discounts > 0) & ((self.successors < 0) | (self.candidates is not None)))
+
+    def take(self, places: np.ndarray) -> "Rows":
+        """The rows at some ascending places. One whose successor is left out is unfinished."""
+        links = self.successors[places]
+        found = np.searchsorted(places, links).clip(max=len(places) - 1)
+        kept = places[found] == links
+        return replace(
+            self,
+            parts=[part[places] for part in self.parts],
+            next_parts=[part[places] for part in self.next_parts],
+            successors=np.where(kept, found, -1),
+            unfinished=self.unfinished[places] | ((links >= 0) & ~kept & (self.candidates is None)),
+            **{name: getattr(self, name)[places] for name in ("rewards", "discounts", "probabilities")},
+        )
+
     def split(self, longest: int) -> Iterator["Rows"]:
         """Consecutive batches of equal length, as if the stream had brought them one by one."""
         n = len(self.rewards)
@@ -50,16 +72,7 @@ class Rows:
             yield self
             return
         for start, stop in pairwise(np.linspace(0, n, 1 + -(-n // longest)).astype(int)):
-            rows = np.s_[start:stop]
-            links, cut = self.successors[rows], self.successors[rows] >= stop
-            yield replace(
-                self,
-                parts=[part[rows] for part in self.parts],
-                next_parts=[part[rows] for part in self.next_parts],
-                successors=np.where(cut | (links < 0), -1, links - start),
-                unfinished=self.unfinished[rows] | (cut & (self.candidates is None)),
-                **{name: getattr(self, name)[rows] for name in ("rewards", "discounts", "probabilities")},
-            )
+            yield self.take(np.arange(start, stop))
 
     def next_inputs(self, rows: np.ndarray, n_parts: int) -> tuple[list[np.ndarray], np.ndarray]:
         """The ``parts`` and ``states`` with which ``Encoder`` encodes each candidate (s', a') of ``rows``."""
@@ -116,8 +129,7 @@ def check_rows(
 
 def tabulate(rows: Rows, encoder: Encoder) -> Problem:
     """Encode fixed data. A next input that is some row's input, or has no value, is not stored again."""
-    n, k = len(rows.rewards), rows.n_next
-    extra = np.flatnonzero((rows.discounts > 0) & ((rows.successors < 0) | (rows.candidates is not None)))
+    n, k, extra = len(rows.rewards), rows.n_next, rows.unshared()
     table = encoder.empty(n + len(extra) * k)
     next_rows = np.repeat(rows.successors.clip(0).astype(np.int32)[:, None], k, axis=1)
     next_rows[extra] = np.arange(n, len(table.values), dtype=np.int32).reshape(-1, k)

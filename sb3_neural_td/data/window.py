@@ -8,14 +8,6 @@ from sb3_neural_td.data.table import Rows
 
 #: A batch is linked to the one before it if that left at most this many episodes unfinished
 MAX_ENVS = 1024
-#: A window grows to hold a long batch, but not beyond about this many bytes
-MAX_GROWTH = 2**27
-
-
-def longest_batch(rows: Rows, encoder: Encoder) -> int:
-    """How many of these rows fill ``MAX_GROWTH``."""
-    raw = 2 * sum(part[:1].nbytes for part in rows.parts)
-    return MAX_GROWTH // (raw + 4 * (1 + rows.n_next) * (encoder.row_size + 4) + 64)
 
 
 class Window:
