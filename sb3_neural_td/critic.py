@@ -5,7 +5,7 @@ import math
 import os
 import pickle
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 from multiprocessing.reduction import ForkingPickler
 from statistics import fmean
@@ -157,23 +157,21 @@ class NeuralTDCritic(nn.Module):
         """Q(s, a) for every Discrete action, shape (n, number of actions)."""
         if not isinstance(self.action_space, spaces.Discrete):
             raise ValueError(f"action_values needs a Q critic with Discrete actions, got {self.action_space}")
-        parts, actions = leaves(read(self.observation_space, observations, "observations")), np.arange(self.action_space.n)
-        n = len(parts[0])
-        parts.append(np.tile(self.action_space.start + actions, n))
-        return self.values(parts, np.repeat(np.arange(n), len(actions))).reshape(n, -1)
+        parts, k = leaves(read(self.observation_space, observations, "observations")), int(self.action_space.n)
+        tables = self._encoded([*parts, np.full(len(parts[0]), self.action_space.start)], k)
+        return np.concatenate([self.learner.choice_values(inputs, k) for inputs in tables])
 
-    def values(self, parts: list[np.ndarray], states: np.ndarray | None = None) -> np.ndarray:
+    def values(self, parts: list[np.ndarray]) -> np.ndarray:
         """``predict`` without its checks, for arrays laid out as ``Encoder.write`` takes them."""
-        n, size = len(parts[0] if states is None else states), 1 + 2**20 // self.encoder.n_active
-        result, observed = np.empty(n), self.encoder.n_parts
-        for at in range(0, n, size):
-            rows = np.s_[at : at + size]
-            if states is None:
-                inputs = self.encoder.encode([part[rows] for part in parts])
-            else:
-                inputs = self.encoder.encode(parts[:observed] + [part[rows] for part in parts[observed:]], states[rows])
-            result[rows] = self.learner.values(inputs, np.arange(len(inputs.values), dtype=np.int32))
-        return result
+        tables = self._encoded(parts)
+        return np.concatenate(
+            [self.learner.values(inputs, np.arange(len(inputs.values), dtype=np.int32)) for inputs in tables]
+        )
+
+    def _encoded(self, parts: list[np.ndarray], n_outputs: int = 1) -> Iterator[Inputs]:
+        """The rows in small tables."""
+        size = 1 + 2**20 // (self.encoder.n_active * n_outputs)
+        return (self.encoder.encode([part[at : at + size] for part in parts]) for at in range(0, len(parts[0]), size))
 
     def forward(self, observations: Any, actions: th.Tensor | None = None) -> th.Tensor:
         """``predict`` for tensors, shape (n,): differentiable in the inputs, and free of checks so that it exports."""
@@ -204,7 +202,7 @@ class NeuralTDCritic(nn.Module):
         rows = check_rows(data, self.observation_space, None, checked("gamma", self.gamma), "policy", 1.0)
         ends = np.flatnonzero(rows.successors < 0)
         if self.action_space is None:
-            values, last = self.values(rows.parts), self.values(rows.next_parts, ends)
+            values, last = self.values(rows.parts), self.values([part[ends] for part in rows.next_parts])
         elif policy is None:
             raise ValueError("Advantages need V, so a Q critic needs the policy to average over: pass policy=")
         else:

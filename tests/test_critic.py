@@ -64,9 +64,11 @@ def test_every_space_is_learned_and_saved(observed, acted, tmp_path):
     assert relative_error(streamed.predict(observations, actions), data.rewards) < 0.15
 
 
-def test_action_values_are_predict_for_each_action():
-    (observations, signal), actions = samples(PLANE), 1 + np.arange(400) % 3
-    critic = small_critic(PLANE, ACTION_SPACES["discrete"])
+@pytest.mark.parametrize("options", [{"width": 130}, {"depth": 2}])
+@pytest.mark.parametrize("space", [PLANE, spaces.MultiDiscrete([3, 4])])
+def test_action_values_are_predict_for_each_action(space, options):
+    (observations, signal), actions = samples(space), 1 + np.arange(400) % 3
+    critic = small_critic(space, ACTION_SPACES["discrete"], **options)
     critic.fit(one_step(observations, signal * actions, actions))
     expected = np.stack([critic.predict(observations, [action] * 400) for action in (1, 2, 3)], axis=1)
     np.testing.assert_allclose(critic.action_values(observations), expected, atol=1e-5)

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks.tabular import Table
 from sb3_neural_td import DDPG, DQN, SAC, TD3
+from tests.envs import one_step
 from tests.toys import UNIT, guess, same, steady
 
 TWO, THREE = spaces.Discrete(2), spaces.Discrete(3)
@@ -36,6 +37,13 @@ def test_dqn_finds_the_values_of_value_iteration(temperature):
     exact = table.optimal_q(temperature or 0.0)[states]
     assert model.critic.action_values(states) == pytest.approx(exact, abs=0.04)
     assert model.q_net(th.tensor(states)).numpy() == pytest.approx(exact, abs=0.04)
+
+
+def test_dqn_scores_each_critics_choice_with_the_other():
+    model, obs = DQN("MlpPolicy", guess(action_space=THREE), seed=0), np.float32([[100], [110]] * 3)
+    for critic, values in zip(model.policy.critics, ([9, 1, 0], [2, 7, 0]), strict=True):
+        critic.fit(one_step(obs, np.repeat(values, 2), np.repeat([0, 1, 2], 2)))
+    assert model._next_values(th.as_tensor(obs))[0] == pytest.approx((1 + 2) / 2, abs=0.05)
 
 
 def test_soft_dqn_draws_from_the_boltzmann_distribution():

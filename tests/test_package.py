@@ -7,11 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import torch as th
 
 import sb3_neural_td
-from sb3_neural_td import PPO, NeuralTDCritic
+from sb3_neural_td import DQN, PPO, NeuralTDCritic
 
 PACKAGE, FIXTURES = Path(sb3_neural_td.__file__).parent, Path(__file__).parent / "fixtures"
 LAYERS = {"core": 0, "data": 1, "stream": 2, "critic": 3, "paper": 3, "algorithms": 4, "evaluation": 5, "contrib": 5, "cli": 6}
@@ -64,3 +65,15 @@ def test_files_of_format_1_predict_as_they_did():
     assert critic.action_values(observations).ravel() == pytest.approx(expected["critic"], rel=1e-4)
     assert model.critic.predict(observations) == pytest.approx(expected["model_critic"], rel=1e-4)
     assert model.policy.predict_values(observations).detach().ravel() == pytest.approx(expected["model_values"], rel=1e-4)
+
+
+def test_a_dqn_of_format_1_gets_a_twin_and_learns_on():
+    expected = json.loads((FIXTURES / "format_1.json").read_text())
+    model = DQN.load(FIXTURES / "format_1_dqn.zip", gym.make("CartPole-v1"))
+    before = [critic.action_values(expected["observations"]).ravel() for critic in model.policy.critics]
+    assert before == [pytest.approx(expected["dqn"], rel=1e-4)] * 2
+    model.learning_starts = model.num_timesteps + 500
+    assert (
+        model.learn(1000, reset_num_timesteps=False).critic.action_values(expected["observations"]).mean() > before[0].mean()
+    )
+    assert sb3_neural_td.evaluate(FIXTURES / "format_1_dqn.zip", "CartPole-v1", n_steps=500, seed=0).value > 5

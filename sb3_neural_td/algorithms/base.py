@@ -40,6 +40,10 @@ class WithCritic(Mixin):
                 raise ValueError(f"SB3 ignores the start of {space}: wrap the env so that the space starts at 0")
         self.units = Units(self.observation_space)
 
+    @property
+    def critics(self) -> list[Any]:
+        return [self.critic]
+
     def new_critic(self, action_space: spaces.Space | None, index: int = 0, **defaults: Any) -> NeuralTDCritic:
         """A critic seeded by the model's seed, without drawing from the generators that the actor uses."""
         kwargs: dict[str, Any] = {"seed": th.initial_seed() % 2**63} | defaults | self.critic_options
@@ -100,9 +104,8 @@ class NeuralTDAlgorithm(Mixin):
         return [*super()._excluded_save_params(), "critic"]
 
     def _share_gamma(self) -> None:
-        for module in self.policy.modules():
-            if isinstance(module, NeuralTDCritic):
-                module.gamma = self.gamma
+        for critic in self.policy.critics:
+            critic.gamma = self.gamma
 
     @classmethod
     def _with_critic(cls, stock: type[BasePolicy]) -> type[BasePolicy]:

@@ -21,7 +21,10 @@ class ActorMixin(ReplayPolicy):
     def _build(self, lr_schedule: Any) -> None:
         self.actor = self.make_actor()
         self.actor.optimizer = self.new_optimizer(self.actor, lr_schedule(1))
-        self.build_critics(self.critic_kwargs["n_critics"])
+        self.build_critics()
+
+    def _plan_critics(self, mini_batches: bool) -> tuple[int, dict[str, Any]]:
+        return self.critic_kwargs["n_critics"], {"updates_per_step": 256}
 
     def q_values(self, obs: Any, actions: th.Tensor, n_critics: int | None = None) -> th.Tensor:
         """Shape (n, critics), in the algorithm's units: observations as the actor sees them, and actions in [-1, 1]."""

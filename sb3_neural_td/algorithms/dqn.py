@@ -46,7 +46,20 @@ class DQNMixin(ReplayPolicy):
             raise ValueError(
                 "This policy has its own make_q_net, which the critic would replace: use stable_baselines3.DQN for it"
             )
-        self.build_critics(1)
+        self.build_critics()
+
+    def _plan_critics(self, mini_batches: bool) -> tuple[int, dict[str, Any]]:
+        # A maximum picks out errors, so the kernel's long steps are shortened and a twin gives a second opinion.
+        return (1, {}) if mini_batches else (2, {"updates_per_step": 128, "step_size": 0.5})
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Format 1 has no twin, so the critic is its own."""
+        own = {
+            name.removeprefix(f"{prefix}critic."): part for name, part in state.items() if name.startswith(f"{prefix}critic.")
+        }
+        if self.twins and "_extra_state" in own and own["_extra_state"][0] == 1:
+            state.update({f"{prefix}twins.0.{name}": part for name, part in own.items()})
+        super()._load_from_state_dict(state, prefix, *args)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | {"temperature": self.temperature}
@@ -83,7 +96,7 @@ class NeuralTDDQNMultiInputPolicy(DQNMixin, stock.MultiInputPolicy):
 
 
 class DQN(OffPolicyMixin, sb3.DQN):
-    """SB3's DQN, learning by neural Q-learning with no target network. It takes the stock arguments."""
+    """SB3's DQN, learning by double neural Q-learning with no target network. It takes the stock arguments."""
 
     policy: Any
     policy_mixin = DQNMixin
@@ -99,12 +112,13 @@ class DQN(OffPolicyMixin, sb3.DQN):
         self.q_net = self.q_net_target = self.policy.q_net
 
     def _next_values(self, next_observations: Any) -> tuple[np.ndarray, Any]:
-        scores = self.critic.action_values(next_observations)
-        no_probabilities = np.zeros((len(scores), 0), np.float32)
-        best = backups(scores, no_probabilities, np.inf)
+        """Double Q-learning: each critic scores the action that the other prefers."""
+        scores = np.stack([critic.action_values(next_observations) for critic in self.policy.critics])
+        values = np.take_along_axis(scores, scores[::-1].argmax(2)[..., None], 2).mean((0, 2))
         if self.policy.temperature is None:
-            return best, 0.0
-        return best, backups(scores, no_probabilities, 1 / self.policy.temperature) - best
+            return values, 0.0
+        mean = scores.mean(0)
+        return values, backups(mean, np.zeros((len(mean), 0), np.float32), 1 / self.policy.temperature) - mean.max(1)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         self._fit_critics(gradient_steps)

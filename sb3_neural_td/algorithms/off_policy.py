@@ -10,7 +10,7 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from sb3_neural_td.algorithms.base import NeuralTDAlgorithm, WithCritic
 from sb3_neural_td.algorithms.callback import log_report
 from sb3_neural_td.data.arrays import as_array, check_finite, named_leaves
-from sb3_neural_td.data.spaces import arrange, is_image, subspaces
+from sb3_neural_td.data.spaces import arrange
 
 #: Replay rows backed up at a time
 BATCH = 1024
@@ -32,10 +32,15 @@ class ReplayPolicy(WithCritic):
             )
         return super().__getattr__(name)
 
-    def build_critics(self, n_critics: int, **defaults: Any) -> None:
-        images = any(map(is_image, subspaces(self.observation_space)))
-        deep = self.critic_options.get("batch_size") or (self.critic_options.get("depth") or 1) > 1
-        defaults["updates_per_step"] = 16 if images else 64 if deep else 256
+    @abstractmethod
+    def _plan_critics(self, mini_batches: bool) -> tuple[int, dict[str, Any]]:
+        """How many critics to build, and the defaults in which they differ."""
+
+    def build_critics(self) -> None:
+        plain = self.new_critic(self.action_space)
+        n_critics, defaults = self._plan_critics(bool(plain.options.batch_size))
+        if plain.options.batch_size:
+            defaults["updates_per_step"] = 16 if plain.encoder.images else 64
         self.critic, *twins = (self.new_critic(self.action_space, i, **defaults) for i in range(n_critics))
         self.twins = th.nn.ModuleList(twins)
 

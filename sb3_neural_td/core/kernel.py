@@ -100,6 +100,24 @@ def outputs(weights: np.ndarray, signs: np.ndarray, values: np.ndarray, columns:
 
 
 @compiled
+def choice_outputs(weights: np.ndarray, signs: np.ndarray, values: np.ndarray, columns: np.ndarray, k: int) -> np.ndarray:
+    """(n, k) ``outputs`` of each row with its last one-hot input moved on by 0 to k - 1. The rest is summed only once."""
+    d, sums = len(weights) // len(signs), _vectors(k)
+    result = np.empty((len(values), k), np.float32)
+    for row in range(len(values)):
+        for block in range(len(signs)):
+            first, size = block * d + columns[row, -1], splat(values[row, -1])
+            shared = _activations(weights, block * d, values, columns, row) - size * load(weights, first)
+            for choice in range(k):
+                z = shared + size * load(weights, first + choice)
+                partial = where_positive(z, load(signs, block)) * z
+                store(sums, choice, partial + load(sums, choice) if block else partial)
+        for choice in range(k):
+            result[row, choice] = total(load(sums, choice))
+    return result
+
+
+@compiled
 def backup(scores: np.ndarray, probabilities: np.ndarray, beta: float) -> float:
     """
     The value of a state from the scores of its candidate actions.

@@ -67,6 +67,9 @@ class Learner(nn.Module):
             return np.full(len(rows), self.shift)
         return self.shift + self.scale * self.network.outputs(inputs, rows).astype(np.float64)
 
+    def choice_values(self, inputs: Inputs, k: int) -> np.ndarray:
+        return self.shift + self.scale * self.network.choice_outputs(inputs, k).astype(np.float64)
+
     def back_up(self, problem: Problem, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """r + γ V(s') and the candidates' scores."""
         scores = self.values(problem.inputs, problem.next_rows[rows].ravel()).reshape(len(rows), -1)

@@ -94,6 +94,14 @@ class DeepNetwork(Network):
         parts = [self(self._gather(inputs, rows[at : at + size]), weights) for at in range(0, len(rows), size)]
         return th.cat(parts).cpu().numpy()
 
+    def choice_outputs(self, inputs: Inputs, k: int) -> np.ndarray:
+        rows = np.repeat(np.arange(len(inputs.values)), k)
+        choices = Inputs(
+            inputs.values[rows], inputs.columns[rows], inputs.images, inputs.frames[rows] if inputs.images else None
+        )
+        choices.columns[:, -1] += np.arange(len(rows)) % k
+        return self.outputs(choices, np.arange(len(rows))).reshape(-1, k)
+
     def learn(self, problem: Problem, order: np.ndarray, beta: float, horizon: float) -> float:
         batches = np.array_split(order, -(-len(order) // self.batch_size))
         return float(np.mean([self.step(problem, rows, beta, len(rows) / (len(rows) + horizon)) for rows in batches]))

@@ -46,6 +46,10 @@ class Network(nn.Module, ABC):
         """The averaged network at some rows of a NumPy table."""
 
     @abstractmethod
+    def choice_outputs(self, inputs: Inputs, k: int) -> np.ndarray:
+        """(n, k) ``outputs`` of every row, with its last one-hot input moved on by 0 to k - 1."""
+
+    @abstractmethod
     def learn(self, problem: Problem, order: np.ndarray, beta: float, horizon: float) -> float:
         """
         Make one TD update for each row in ``order``.
@@ -122,6 +126,9 @@ class WideNetwork(Network):
         arguments = (self.average.cpu().numpy(), self.signs.cpu().numpy(), inputs.values, inputs.columns)
         rows, size = rows.astype(np.int32, copy=False), self._rows_per_call(inputs)
         return np.concatenate([kernel.outputs(*arguments, rows[at : at + size]) for at in range(0, len(rows), size)])
+
+    def choice_outputs(self, inputs: Inputs, k: int) -> np.ndarray:
+        return kernel.choice_outputs(self.average.cpu().numpy(), self.signs.cpu().numpy(), inputs.values, inputs.columns, k)
 
     def learn(self, problem: Problem, order: np.ndarray, beta: float, horizon: float) -> float:
         rates = np.full(-(-len(order) // self.period), self.period / (self.period + horizon))

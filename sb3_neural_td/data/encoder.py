@@ -159,12 +159,10 @@ class Encoder(nn.Module):
             where = np.s_[at + first : at + rows.stop] if isinstance(at, int) else at[rows]
             table.values[where], table.columns[where] = values, columns
 
-    def encode(self, parts: list[Any], states: np.ndarray | None = None) -> Inputs:
-        table = self.empty(len(parts[0] if states is None else states))
-        self.write(table, 0, parts, states)
-        if not self.images:
-            return table
-        return table._replace(images=self.channels_first(parts), frames=np.arange(len(parts[0])) if states is None else states)
+    def encode(self, parts: list[Any]) -> Inputs:
+        table = self.empty(len(parts[0]))
+        self.write(table, 0, parts)
+        return table._replace(images=self.channels_first(parts), frames=np.arange(len(parts[0]))) if self.images else table
 
     def _sample(self, parts: list[Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Some rows of numbers, and the mean and spread of each column. Rounding error does not count as spread."""

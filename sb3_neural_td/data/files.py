@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-FORMAT_VERSION = 1
+#: 2: DQN has a twin critic
+FORMAT_VERSION = 2
 
 
 @contextmanager
