@@ -85,6 +85,84 @@ def _fused_step(
     return z, next_z, moved, squares
 
 
+@_inlined
+def _fused_turn(
+    live: np.ndarray,
+    initial: np.ndarray,
+    average: np.ndarray,
+    signs: np.ndarray,
+    gradient: np.ndarray,
+    next_sums: np.ndarray,
+    values: np.ndarray,
+    rows: tuple[int, int, int],
+    move: float,
+    shrink: float,
+    rate: float,
+) -> tuple[float, float, float, float]:
+    """``_fused_step`` for all the blocks. Returns Q(x), ‖W - W(0)‖², ∇Q · (W - W(0)) and ‖∇Q‖² / ‖x‖²."""
+    q = next_q = distances = alongs = slopes = splat(0)
+    for block in range(len(signs)):
+        gain, sign, base = splat(move) * load(gradient, block), load(signs, block), block * values.shape[1]
+        z, next_z, moved, squares = _fused_step(live, initial, average, base, values, rows, gain, shrink, rate)
+        gate = where_positive(z, sign)
+        store(gradient, block, gate)
+        q, next_q = q + gate * z, next_q + where_positive(next_z, sign) * next_z
+        distances, alongs, slopes = distances + squares, alongs + gate * moved, slopes + gate * gate
+    store(next_sums, 0, next_q)
+    return total(q), total(distances), total(alongs), total(slopes)
+
+
+@_inlined
+def _project_and_average(
+    live: np.ndarray, initial: np.ndarray, average: np.ndarray, base: int, d: int, shrink: float, rate: float
+) -> None:
+    for at in range(base, base + d):
+        w, mean = load(live, at), load(average, at)
+        if shrink < 1:
+            w = load(initial, at) + splat(shrink) * (w - load(initial, at))
+            store(live, at, w)
+        store(average, at, mean + splat(rate) * (w - mean))
+
+
+@_inlined
+def _squared_distance(live: np.ndarray, initial: np.ndarray, base: int, d: int) -> float:
+    squares = splat(0)
+    for at in range(base, base + d):
+        offset = load(live, at) - load(initial, at)
+        squares = squares + offset * offset
+    return total(squares)
+
+
+@_inlined
+def _add_output(sums: np.ndarray, at: int, block: int, sign: np.ndarray, z: np.ndarray) -> None:
+    """Add a block's share of an output to ``sums[at]``. The first block starts the sum."""
+    partial = where_positive(z, sign) * z
+    store(sums, at, partial + load(sums, at) if block else partial)
+
+
+@_inlined
+def _look_ahead(
+    order: np.ndarray,
+    t: int,
+    values: np.ndarray,
+    columns: np.ndarray,
+    rewards: np.ndarray,
+    discounts: np.ndarray,
+    next_rows: np.ndarray,
+    n_next: int,
+) -> None:
+    """Rows come in random order, so ask for those of a few turns from now."""
+    ahead = order[min(t + _LOOK_AHEAD, len(order) - 1)]
+    prefetch(values, ahead)
+    prefetch(values, ahead + 1)
+    prefetch(columns, ahead)
+    prefetch(rewards, ahead)
+    prefetch(discounts, ahead)
+    if n_next:
+        prefetch(values, next_rows[ahead, 0])
+        prefetch(next_rows, order[min(t + 2 * _LOOK_AHEAD, len(order) - 1)])
+
+
 @compiled
 def outputs(weights: np.ndarray, signs: np.ndarray, values: np.ndarray, columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Q(x; W) = m^(-1/2) Σ_j b_j relu(W_j · x) at each of ``rows``."""
@@ -109,9 +187,7 @@ def choice_outputs(weights: np.ndarray, signs: np.ndarray, values: np.ndarray, c
             first, size = block * d + columns[row, -1], splat(values[row, -1])
             shared = _activations(weights, block * d, values, columns, row) - size * load(weights, first)
             for choice in range(k):
-                z = shared + size * load(weights, first + choice)
-                partial = where_positive(z, load(signs, block)) * z
-                store(sums, choice, partial + load(sums, choice) if block else partial)
+                _add_output(sums, choice, block, load(signs, block), shared + size * load(weights, first + choice))
         for choice in range(k):
             result[row, choice] = total(load(sums, choice))
     return result
@@ -191,64 +267,35 @@ def td_updates(
 
     for t in range(len(order) + 1):
         row = order[min(t, len(order) - 1)]  # the extra turn only finishes the last update
-        ahead = order[min(t + _LOOK_AHEAD, len(order) - 1)]
-        prefetch(values, ahead)
-        prefetch(values, ahead + 1)
-        prefetch(columns, ahead)
-        prefetch(rewards, ahead)
-        prefetch(discounts, ahead)
         n_next = next_rows.shape[1] if discounts[row] != 0 else 0
-        if n_next:
-            prefetch(values, next_rows[ahead, 0])
-            prefetch(next_rows, order[min(t + 2 * _LOOK_AHEAD, len(order) - 1)])
+        _look_ahead(order, t, values, columns, rewards, discounts, next_rows, n_next)
         countdown -= 1
         measure = countdown == 0 or t == len(order) - 1
-        q = splat(0)
-        distance = along = slope = 0.0
-
         if due and fused:
-            rows, share = (previous, row, next_rows[row, 0] if n_next else row), rates[n_projections]
-            next_q = distances = alongs = slopes = splat(0)
-            for block in range(blocks):
-                gain, sign = splat(move) * load(gradient, block), load(signs, block)
-                z, next_z, moved, squares = _fused_step(live, initial, average, block * d, values, rows, gain, shrink, share)
-                gate = where_positive(z, sign)
-                store(gradient, block, gate)
-                q, next_q = q + gate * z, next_q + where_positive(next_z, sign) * next_z
-                distances, alongs, slopes = distances + squares, alongs + gate * moved, slopes + gate * gate
-            store(next_sums, 0, next_q)
-            distance, along, slope = total(distances), total(alongs), total(slopes)
+            rows = (previous, row, next_rows[row, 0] if n_next else row)
+            q, distance, along, slope = _fused_turn(
+                live, initial, average, signs, gradient, next_sums, values, rows, move, shrink, rates[n_projections]
+            )
         else:
+            sums = splat(0)
+            distance = along = slope = 0.0
             for block in range(blocks):
-                base = block * d
+                base, sign = block * d, load(signs, block)
                 z = _step(live, base, values, columns, previous, splat(move) * load(gradient, block), row)
                 if due:
-                    rate = splat(rates[n_projections])
-                    for at in range(base, base + d):
-                        w, mean = load(live, at), load(average, at)
-                        if shrink < 1:
-                            w = load(initial, at) + splat(shrink) * (w - load(initial, at))
-                            store(live, at, w)
-                        store(average, at, mean + rate * (w - mean))
+                    _project_and_average(live, initial, average, base, d, shrink, rates[n_projections])
                     if shrink < 1:
                         z = _activations(live, base, values, columns, row)
-
-                gate = where_positive(z, load(signs, block))
+                gate = where_positive(z, sign)
                 store(gradient, block, gate)
-                q = q + gate * z
+                sums = sums + gate * z
                 for k in range(n_next):
-                    next_z = _activations(live, base, values, columns, next_rows[row, k])
-                    partial = where_positive(next_z, load(signs, block)) * next_z
-                    store(next_sums, k, partial + load(next_sums, k) if block else partial)
-
+                    _add_output(next_sums, k, block, sign, _activations(live, base, values, columns, next_rows[row, k]))
                 if measure:
-                    squares = splat(0)
-                    for at in range(base, base + d):
-                        offset = load(live, at) - load(initial, at)
-                        squares = squares + offset * offset
-                    distance += total(squares)
+                    distance += _squared_distance(live, initial, base, d)
                     along += total(gate * (z - _activations(initial, base, values, columns, row)))
                     slope += total(gate * gate)
+            q = total(sums)
 
         n_projections += due
         target = rewards[row]
@@ -256,7 +303,7 @@ def td_updates(
             for k in range(n_next):
                 scores[k] = min(max(total(load(next_sums, k)), -largest), largest)
             target += np.float32(discounts[row] * (scores[0] if n_next == 1 else backup(scores, probabilities[row], beta)))
-        previous, move = row, step_size * (target - min(max(total(q), -largest), largest))
+        previous, move = row, step_size * (target - min(max(q, -largest), largest))
 
         due = measure and t < len(order)
         if due:
