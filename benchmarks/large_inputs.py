@@ -6,20 +6,14 @@ from benchmarks import catch, learning
 from benchmarks.learning import OURS, STOCK, Run, final_cell, row, table
 
 SEEDS = range(100, 103)
+#: Stock's defaults are made for runs of millions of steps. Ours ignores all but the first.
+QUICK_DQN = {"buffer_size": 30_000, "target_update_interval": 250, "learning_rate": 5e-4}
 RUNS = [
-    Run(STOCK, "PPO", "Ant-v5", 100_000, 8, True, {"n_steps": 256}),
+    Run(STOCK, "PPO", "Ant-v5", 300_000, 8, True, {"n_steps": 256}),
     Run(STOCK, "PPO", "Humanoid-v5", 100_000, 8, True, {"n_steps": 256}),
-    Run(STOCK, "PPO", catch.ENV_ID, 16_000, 8, False, {"policy": "CnnPolicy", "n_steps": 128}),
-    Run(STOCK, "A2C", catch.ENV_ID, 40_000, 8, False, {"policy": "CnnPolicy"}),
-    Run(
-        STOCK,
-        "DQN",
-        catch.ENV_ID,
-        15_000,
-        1,
-        False,
-        {"policy": "CnnPolicy", "buffer_size": 15_000, "target_update_interval": 250},
-    ),
+    Run(STOCK, "PPO", catch.ENV_ID, 50_000, 8, False, {"policy": "CnnPolicy", "n_steps": 128}),
+    Run(STOCK, "A2C", catch.ENV_ID, 120_000, 8, False, {"policy": "CnnPolicy"}),
+    Run(STOCK, "DQN", catch.ENV_ID, 30_000, 1, False, {"policy": "CnnPolicy"} | QUICK_DQN),
 ]
 
 

@@ -1,4 +1,4 @@
-"""CPU time and peak memory of the critic's and the data layer's calls, as the data grow. Needs Linux and 13 GB."""
+"""CPU time and peak memory of the public calls, as the data grow. Needs Linux and 13 GB."""
 
 import argparse
 import ctypes
@@ -17,7 +17,7 @@ import torch as th
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from sb3_neural_td import NeuralTDCritic, SarsaBuffer, Transitions, collect
+from sb3_neural_td import NeuralTDCritic, SarsaBuffer, Transitions, collect, evaluate
 
 ROWS = (1_000, 100_000, 5_000_000)
 INPUTS = {str(d): spaces.Box(-np.inf, np.inf, (d,)) for d in (4, 100, 1000)} | {"one-hot": spaces.Discrete(1000)}
@@ -26,6 +26,7 @@ MAX_VALUES = 500_000_000
 OPTIONS = {"width": 64, "max_updates": 100_000, "updates_per_step": 1}
 #: A call may take three times the data and this many bytes
 ALLOWANCE = 256e6
+EVALUATION = {"seed": 0, "critic_kwargs": OPTIONS, "progress_bar": False}
 N_ENVS, EPISODE = 250, 200
 
 
@@ -61,9 +62,13 @@ def record(env: Noise, buffer: SarsaBuffer, n: int) -> Transitions:
     return buffer.get()
 
 
-def collectors(space: spaces.Space, n: int, n_envs: int = N_ENVS) -> dict[str, Callable[[], Transitions]]:
-    env = Noise(space, n_envs)
-    return {"collect": lambda: collect(env, env, n, seed=0), "SarsaBuffer": lambda: record(env, SarsaBuffer(env, env), n)}
+def collectors(space: spaces.Space, n: int, n_envs: int = N_ENVS) -> dict[str, Callable[[], Any]]:
+    env, few = Noise(space, n_envs), Noise(space, min(n_envs, n // EPISODE))  # ``evaluate`` finishes every episode
+    return {
+        "collect": lambda: collect(env, env, n, seed=0),
+        "SarsaBuffer": lambda: record(env, SarsaBuffer(env, env), n),
+        "evaluate, env": lambda: evaluate(few, few, n_steps=n, **EVALUATION),
+    }
 
 
 def arrays(data: Transitions) -> dict[str, np.ndarray]:
@@ -79,10 +84,12 @@ def consumers(space: spaces.Space, data: Transitions, path: Path) -> dict[str, C
         "load": lambda: Transitions.load(path),
         "fit": lambda: q.fit(data),
         "fit, unlinked": lambda: q.fit(unlinked),
+        "fit, greedy": lambda: q.fit(data, "greedy"),
         "update": lambda: q.update(data),
         "predict": lambda: q.predict(data.observations, data.actions),
         "forward": lambda: q(th.as_tensor(data.observations), th.as_tensor(data.actions)),
         "advantages": lambda: v.advantages(data),
+        "evaluate, logs": lambda: evaluate(Noise(space), data=data, observation_space=space, **EVALUATION),
     }
 
 

@@ -10,7 +10,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.sac import policies as sac
 from stable_baselines3.td3 import policies as td3
 
-from sb3_neural_td.algorithms.off_policy import OffPolicyMixin, ReplayPolicy
+from sb3_neural_td.algorithms.off_policy import GREEDY_STEP, OffPolicyMixin, ReplayPolicy
 
 
 class ActorMixin(ReplayPolicy):
@@ -24,7 +24,8 @@ class ActorMixin(ReplayPolicy):
         self.build_critics()
 
     def _plan_critics(self, mini_batches: bool) -> tuple[int, dict[str, Any]]:
-        return self.critic_kwargs["n_critics"], {"updates_per_step": 256}
+        steps = {} if mini_batches or isinstance(self, sac.SACPolicy) else {"step_size": GREEDY_STEP}
+        return self.critic_kwargs["n_critics"], {"updates_per_step": 256} | steps
 
     def q_values(self, obs: Any, actions: th.Tensor, n_critics: int | None = None) -> th.Tensor:
         """Shape (n, critics), in the algorithm's units: observations as the actor sees them, and actions in [-1, 1]."""

@@ -8,7 +8,7 @@ import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.dqn import policies as stock
 
-from sb3_neural_td.algorithms.off_policy import OffPolicyMixin, ReplayPolicy
+from sb3_neural_td.algorithms.off_policy import GREEDY_STEP, OffPolicyMixin, ReplayPolicy
 from sb3_neural_td.core.kernel import backups
 from sb3_neural_td.core.options import checked
 from sb3_neural_td.data.arrays import tree_map
@@ -49,8 +49,7 @@ class DQNMixin(ReplayPolicy):
         self.build_critics()
 
     def _plan_critics(self, mini_batches: bool) -> tuple[int, dict[str, Any]]:
-        # A maximum picks out errors, so the kernel's long steps are shortened and a twin gives a second opinion.
-        return (1, {}) if mini_batches else (2, {"updates_per_step": 128, "step_size": 0.5})
+        return (1, {}) if mini_batches else (2, {"updates_per_step": 128, "step_size": GREEDY_STEP})
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         """Format 1 has no twin, so the critic is its own."""

@@ -14,8 +14,11 @@ from sb3_neural_td.data.spaces import arrange
 
 #: Replay rows backed up at a time
 BATCH = 1024
-#: The average of the weights spans ``averaging`` times the updates made for this many steps
-MEMORY = 400
+#: The average of the weights spans ``averaging`` times this share of the work so far, but of so many steps at least and
+#: at most. It is short at first so that values travel fast, and longer later so that they are less noisy.
+MEMORY_SHARE, MIN_MEMORY, MAX_MEMORY = 0.02, 30, 400
+#: The kernel's step size under a greedy policy, which would seek out the noise of longer steps
+GREEDY_STEP = 0.5
 #: Steps between two checks of the scales, once as many have passed
 CHECK_EVERY = 1000
 #: The rows of such a check, in batches
@@ -121,8 +124,9 @@ class OffPolicyMixin(NeuralTDAlgorithm):
                     critic.stream.follow(parts, targets, len(targets))
                 self._check_at = self.critic.learner.n_updates + min(done, CHECK_EVERY * options.updates_per_step)
             parts, targets = self._backed_up(size)
+            span = np.clip(MEMORY_SHARE * done / options.updates_per_step, MIN_MEMORY, MAX_MEMORY) * options.updates_per_step
             for critic in critics:
-                report = critic.stream.regress(parts, targets, MEMORY * options.updates_per_step)
+                report = critic.stream.regress(parts, targets, span)
             log_report(self.logger, report, self.critic.learner.n_updates)
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:

@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_neural_td.critic import NeuralTDCritic
-from sb3_neural_td.data.arrays import n_rows, take, tree_map
+from sb3_neural_td.data.arrays import leaves, n_rows, take, tree_map
 from sb3_neural_td.data.logs import Logs, infer_space
 from sb3_neural_td.data.policies import BatchPolicy
 from sb3_neural_td.data.spaces import read
@@ -38,6 +38,8 @@ DOUBT, APPROXIMATION = 0.5, 0.01
 OPTIONS = {"td_lambda": 0.0, "tolerance": 0.003}
 #: After a fit has diverged: a smoother network in a small ball, then with these shares of a' taken from the logs
 CAUTIOUS, LOGGED_SHARES = {"fourier_features": 0, "radius": 15}, (0.0, 0.1, 0.3, 1.0)
+#: Bytes up to which rows are repeated in order to weigh them
+MAX_REPEATED = 2**26
 NO_VARIATION = "The logs show no variation in the outcome. The interval cannot show what never happened in them."
 
 
@@ -132,14 +134,19 @@ def _fit(data: Transitions, ratios: np.ndarray, actor: BatchPolicy, settings: Se
         critic = chosen.make_critic(actor, 0, max(UPDATES_PER_ROW * len(data), MIN_UPDATES))
         rows = _with_logged_actions(data, share, settings.seed) if share else data
         if isinstance(actor.action_space, spaces.Discrete) and critic.encoder.n_observed and not critic.encoder.images:
-            # Spend the network on the policy's own actions, by repeating their rows.
-            totals = np.floor(3 * np.cumsum(ratios / ratios.mean() + 0.1)).astype(int)
-            rows = rows[np.repeat(np.arange(len(data)), np.diff(totals, prepend=0))]
+            rows = _weighted(rows, ratios)  # spend the network on the policy's own actions
         critic.fit(rows)
         q, slack = critic.predict(take(data.observations, probes), data.actions[probes]), 0.1 * max(-low, high) + 1e-9
         if np.mean((q < low - slack) | (q > high + slack)) < 0.02:
             break
     return critic, bool(options)
+
+
+def _weighted(data: Transitions, ratios: np.ndarray) -> Transitions:
+    """Rows repeated in proportion to ``ratios``: three times on average, or in large logs about once."""
+    size = 2 * sum(leaf.nbytes for leaf in leaves(data.observations)) + 64 * len(data)
+    totals = np.floor(np.clip(MAX_REPEATED / size, 0.9, 3) * np.cumsum(ratios / ratios.mean() + 0.1)).astype(int)
+    return data[np.repeat(np.arange(len(data)), np.diff(totals, prepend=0))]
 
 
 def _with_logged_actions(data: Transitions, share: float, seed: int) -> Transitions:
