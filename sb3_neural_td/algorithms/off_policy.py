@@ -43,7 +43,7 @@ class ReplayPolicy(WithCritic):
         plain = self.new_critic(self.action_space)
         n_critics, defaults = self._plan_critics(bool(plain.options.batch_size))
         if plain.options.batch_size:
-            defaults["updates_per_step"] = 16 if plain.encoder.images else 64
+            defaults["updates_per_step"] = 8 if plain.encoder.images else 64
         self.critic, *twins = (self.new_critic(self.action_space, i, **defaults) for i in range(n_critics))
         self.twins = th.nn.ModuleList(twins)
 

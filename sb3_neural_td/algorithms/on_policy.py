@@ -1,6 +1,7 @@
 """PPO and A2C with the Neural TD critic."""
 
 import inspect
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import stable_baselines3 as sb3
@@ -42,6 +43,21 @@ class OnPolicyMixin(NeuralTDAlgorithm):
                 NeuralTDCallback(),
             ]
         return super()._init_callback(callback, *args, **kwargs)
+
+    def train(self) -> None:
+        """SB3's. It asks for the values of each mini-batch in each epoch, and is given those that the buffer holds."""
+        rollout, get = self.rollout_buffer, self.rollout_buffer.get
+
+        def remembered(*args: Any, **kwargs: Any) -> Iterator[Any]:
+            for self.policy.batch in get(*args, **kwargs):
+                yield self.policy.batch
+
+        rollout.get = remembered
+        try:
+            super().train()
+        finally:
+            del rollout.get
+            self.policy.batch = None
 
     def warm_up_critic(self, n_steps: int = 10_000) -> Report:
         """

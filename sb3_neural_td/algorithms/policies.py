@@ -34,6 +34,8 @@ class ActorCriticMixin(WithCritic):
     quantiles: th.Tensor
     optimizer: Any
     value_net: Any
+    #: The mini-batch of the rollout buffer that SB3 is training on
+    batch: Any = None
 
     def __init__(self, *args: Any, critic_type: str = "V", **kwargs: Any) -> None:
         if critic_type not in ("V", "Q"):
@@ -90,6 +92,8 @@ class ActorCriticMixin(WithCritic):
         return values.requires_grad_() if th.is_grad_enabled() and not th.compiler.is_compiling() else values
 
     def state_values(self, obs: Any) -> th.Tensor:
+        if self.batch is not None and obs is self.batch.observations:
+            return self.batch.old_values[:, None]
         if self.critic_type == "V":
             parts = arrange(self.critic.observation_space, obs)
             if th.compiler.is_compiling() or th.jit.is_tracing() or any(p.requires_grad or not p.is_cpu for p in parts):

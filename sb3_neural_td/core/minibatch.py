@@ -70,10 +70,11 @@ class DeepNetwork(Network):
             for extractor, names, images in zip(self.extractors, self.names, inputs.images, strict=True)
         ]
         first, *hidden = tensors
-        z = first_layer(first, inputs.values * self.gain, inputs.columns)
-        if features:
-            joined = th.cat(features, 1)
-            z = z + (joined @ first[-joined.shape[1] :])[inputs.frames]
+        if features:  # one split, because the gradient of each slice would be as large as the whole layer
+            sizes = [part.shape[1] for part in features]
+            first, *blocks = first.split([first.shape[0] - sum(sizes), *sizes])
+            features = [(part @ block)[inputs.frames] for part, block in zip(features, blocks, strict=True)]
+        z = sum(features, first_layer(first, inputs.values * self.gain, inputs.columns))
         for layer in hidden:
             z = z.relu() @ layer
         return z.relu() @ self.signs
@@ -103,7 +104,7 @@ class DeepNetwork(Network):
         return self.outputs(choices, np.arange(len(rows))).reshape(-1, k)
 
     def learn(self, problem: Problem, order: np.ndarray, beta: float, horizon: float) -> float:
-        batches = np.array_split(order, -(-len(order) // self.batch_size))
+        batches = np.array_split(order, max(round(len(order) / self.batch_size), 1))
         return float(np.mean([self.step(problem, rows, beta, len(rows) / (len(rows) + horizon)) for rows in batches]))
 
     def step(self, problem: Problem, rows: np.ndarray, beta: float, rate: float, shares: np.ndarray | None = None) -> bool:
@@ -136,4 +137,5 @@ class DeepNetwork(Network):
 
 def _extract(extractor: nn.Module, weights: dict[str, th.Tensor], images: th.Tensor) -> th.Tensor:
     with _SWAPPING:
-        return th.func.functional_call(extractor, weights, images / 255 if images.dtype == th.uint8 else images.float())
+        pixels = images.float().div_(255) if images.dtype == th.uint8 else images.float()
+        return th.func.functional_call(extractor, weights, pixels, tie_weights=False)

@@ -91,7 +91,7 @@ class Options:
         if has_images or self.batch_size or (self.depth or 1) > 1:
             defaults = replace(defaults, radius=100, step_size=1e-3, batch_size=256, updates_per_step=10)
         if has_images:
-            defaults = replace(defaults, width=128, batch_size=64, updates_per_step=4)
+            defaults = replace(defaults, width=128, batch_size=64, updates_per_step=2)
         elif n_numbers == 0:
             # The network can hold any table, and on a table the TD(0) solution has the least variance.
             defaults = replace(defaults, td_lambda=0.0)

@@ -21,9 +21,9 @@ class SmallCNN(BaseFeaturesExtractor):
         self.layers = nn.Sequential(
             nn.ZeroPad2d((0, -width % patch, 0, -height % patch)),
             nn.Conv2d(channels, 16, patch, stride=patch),
-            nn.ReLU(),
+            nn.ReLU(inplace=True),
             nn.Conv2d(16, 32, 3, stride=2, padding=1),
-            nn.ReLU(),
+            nn.ReLU(inplace=True),
             nn.Flatten(),
         )
         for layer in self.layers:
