@@ -53,6 +53,15 @@ def test_a_time_limit_is_bootstrapped_once(algorithm):
     assert model.logger.name_to_value["train/value_loss"] < 0.01
 
 
+@pytest.mark.parametrize("algorithm", [PPO, contrib.TRPO])
+def test_the_logged_value_loss_is_the_critics(algorithm):
+    model = algorithm("MlpPolicy", "CartPole-v1", n_steps=256, seed=0).learn(256)
+    rollout = model.rollout_buffer
+    errors = model.critic.predict(rollout.observations) - rollout.returns.ravel()
+    assert model.logger.name_to_value["train/value_loss"] == pytest.approx(np.mean(errors**2), rel=1e-3)
+    assert model.policy.batch is None and "get" not in vars(rollout)
+
+
 @pytest.mark.parametrize("critic_type", ["V", "Q"])
 def test_advantages_are_gae_with_real_values(critic_type):
     log = []
