@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: test demo format bench-setup
+.PHONY: test test-oldest demo format bench-setup
 
 # Torch is pinned for development only, so that figures and fixtures repeat.
 .venv/installed: setup.cfg
@@ -15,6 +15,15 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+
+# The lower bounds of setup.cfg, but for torch's
+OLDEST = stable-baselines3==2.7.0 sb3-contrib==2.7.0 gymnasium==1.1.0 numba==0.61.0 numpy==1.26.0 scipy==1.11.1 joblib==1.4.0
+
+test-oldest:
+	$(PYTHON) -m venv out/oldest
+	out/oldest/bin/pip install -q torch==2.13.0
+	out/oldest/bin/pip install -q -e ".[dev]" $(OLDEST)
+	OMP_NUM_THREADS=1 out/oldest/bin/pytest -q -n 2
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py --out out

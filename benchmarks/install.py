@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -21,13 +23,28 @@ print(f"import {imported - start:.2f} s, first fit {time.process_time() - import
 SWAP = "from sb3_neural_td import PPO; PPO('MlpPolicy', 'CartPole-v1', n_steps=256).learn(512).save('model')"
 
 
+@contextmanager
+def read_only(folder: str) -> Iterator[None]:
+    """Remove the compiled kernels, and forbid writing for a while."""
+    for path in Path(folder).rglob("*.nb[ic]"):
+        path.unlink()
+    subprocess.run(["chmod", "-R", "a-w", folder], check=True)
+    try:
+        if os.access(folder, os.W_OK):
+            raise PermissionError("This user can write to read-only folders: run the benchmark without root's rights")
+        yield
+    finally:
+        subprocess.run(["chmod", "-R", "u+w", folder], check=True)
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        home = {"HOME": folder, "XDG_CACHE_HOME": folder}
         python, command = (str(Path(folder, "env", "bin", name)) for name in ("python", "sb3-neural-td"))
 
         def run(*arguments: str) -> None:
-            subprocess.run(arguments, cwd=folder, env=environment, check=True)
+            subprocess.run(arguments, cwd=folder, env=environment | ({} if "pip" in arguments else home), check=True)
 
         run(sys.executable, "-m", "venv", "env")
         run(python, "-m", "pip", "install", "-q", "torch==2.13.0")
@@ -42,6 +59,12 @@ def main() -> None:
             for script in (START_UP, START_UP, SWAP):
                 run(python, "-c", script)
             run(command, "evaluate", "model.zip", "--env", "CartPole-v1", "--n-steps", "2000")
+            if name == "wheel":
+                with read_only(folder):
+                    print("Read-only, the home folder too", flush=True)
+                    run(python, "-c", START_UP)
+                    run(python, "-c", SWAP.removesuffix(".save('model')"))
+                    run(command, "evaluate", "model.zip", "--env", "CartPole-v1", "--n-steps", "2000")
             run(python, "-m", "pip", "uninstall", "-qy", "sb3_neural_td")
 
 
