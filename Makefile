@@ -17,7 +17,7 @@ test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
 
 # The lower bounds of setup.cfg, but for torch's
-OLDEST = stable-baselines3==2.7.0 sb3-contrib==2.7.0 gymnasium==1.1.0 numba==0.61.0 numpy==1.26.0 scipy==1.11.1 joblib==1.4.0
+OLDEST = stable-baselines3==2.7.0 sb3-contrib==2.7.0 gymnasium==1.1.0 numba==0.61.0 numpy==1.26.4 scipy==1.11.1 joblib==1.4.0
 
 test-oldest:
 	$(PYTHON) -m venv out/oldest

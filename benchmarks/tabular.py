@@ -8,7 +8,9 @@ from scipy.sparse.linalg import spsolve
 from sb3_neural_td import NeuralTDCritic, Transitions, collect
 
 GAMMA = 0.99
-TASKS = ("FrozenLake8x8-v1", "Taxi-v4", "CliffWalking-v1")
+#: The installed Gymnasium's versions
+TAXI, CLIFF = (max(env_id for env_id in gym.registry if env_id.startswith(f"{name}-v")) for name in ("Taxi", "CliffWalking"))
+TASKS = ("FrozenLake8x8-v1", TAXI, CLIFF)
 
 
 class Table:

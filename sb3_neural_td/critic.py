@@ -21,7 +21,7 @@ from sb3_neural_td.core.fitting import Fit
 from sb3_neural_td.core.learner import Learner, Report
 from sb3_neural_td.core.options import Options, checked, make_network
 from sb3_neural_td.core.problem import Inputs, lambda_returns
-from sb3_neural_td.data.arrays import leaves, take
+from sb3_neural_td.data.arrays import extremes, leaves, take
 from sb3_neural_td.data.encoder import Encoder, count_numbers
 from sb3_neural_td.data.extractor import SmallCNN
 from sb3_neural_td.data.files import FORMAT_VERSION, atomic_write, check_version, reading
@@ -67,9 +67,17 @@ class NeuralTDCritic(nn.Module):
         if action_space is not None and (not isinstance(action_space, SIMPLE) or is_image(action_space)):
             raise ValueError(f"action_space must be a Discrete, Box, MultiDiscrete or MultiBinary space, got {action_space!r}")
         if unknown := options.keys() - Options.__dataclass_fields__.keys():
-            raise ValueError(f"Unknown critic options {sorted(unknown)}; the options are {list(Options.__dataclass_fields__)}")
+            known = [
+                *Options.__dataclass_fields__,
+                "observation_keys",
+                "features_extractor_class",
+                "features_extractor_kwargs",
+            ]
+            raise ValueError(f"Unknown critic options {sorted(unknown)}; the options are {known}")
         self.observation_space, self.action_space = _select(observation_space, observation_keys), action_space
         self.gamma = checked("gamma", gamma)
+        #: The lowest and the highest of 0 and the rewards that ``fit`` and ``update`` have learned from
+        self.reward_range: tuple[float, ...] = (0.0, 0.0)
         seed = int(np.random.default_rng().integers(2**63)) if seed is None else checked("seed", seed)
         observed = subspaces(self.observation_space)
         self.options = Options(**options).completed(count_numbers(observed), any(map(is_image, observed)))
@@ -95,11 +103,11 @@ class NeuralTDCritic(nn.Module):
         return self
 
     def get_extra_state(self) -> th.Tensor:
-        return th.tensor([FORMAT_VERSION, self.gamma], dtype=th.float64)
+        return th.tensor([FORMAT_VERSION, self.gamma, *self.reward_range], dtype=th.float64)
 
     def set_extra_state(self, state: Any) -> None:
         check_version(int(state[0]), "The saved critic")
-        self.gamma = float(state[1])
+        self.gamma, self.reward_range = float(state[1]), tuple(state[2:].tolist()) or (0.0, 0.0)  # format 1 has no range
         self.stream = Stream(self.encoder, self.learner)  # the old window was encoded with other scales
 
     def _check(self, data: Transitions, backup: str, temperature: float) -> Rows:
@@ -123,6 +131,7 @@ class NeuralTDCritic(nn.Module):
         problem = samples.outline() if samples else tabulate(rows, encoder)
         self.stream = Stream(self.encoder, self.learner)
         self.encoder.load_state_dict(encoder.state_dict())
+        self.reward_range = extremes(rows.rewards, 0.0)
         return Fit(self.learner, problem, samples.draw if samples else None).run()
 
     def update(self, data: Transitions, backup: str = "policy", temperature: float = 1.0) -> Report:
@@ -133,6 +142,7 @@ class NeuralTDCritic(nn.Module):
         except (KeyboardInterrupt, MemoryError):
             self.stream.window = None  # it may hold half a batch
             raise
+        self.reward_range = extremes(rows.rewards, *self.reward_range)
         return reports[0] if len(reports) == 1 else _joined(reports)
 
     def _require_actions(self, actions: Any) -> None:
@@ -190,7 +200,7 @@ class NeuralTDCritic(nn.Module):
     def _forward(self, parts: list[th.Tensor], n: int) -> th.Tensor:
         values, columns = self.encoder(parts, n)
         frames = th.arange(n, device=values.device) if self.encoder.images else None
-        return self.learner(Inputs(values, columns, self.encoder.channels_first(parts), frames))
+        return self.learner(Inputs(values, columns, self.encoder.channels_first(parts), frames, self.encoder.ranges))
 
     def advantages(self, data: Transitions, gae_lambda: float = 0.95, policy: Any = None) -> np.ndarray:
         """

@@ -179,6 +179,33 @@ def test_image_critic(extractor, tmp_path):
             NeuralTDCritic.load(path, **wrong)
 
 
+@pytest.mark.parametrize("method", ["fit", "update"])
+def test_the_units_of_float_images_do_not_matter(method):
+    (images, places), values = pictures(64), []
+    for pixels in (images, images / 255, images * 100.0):  # under VecNormalize the space is float, and raw pixels are uint8
+        critic = small_critic(spaces.Box(-10, 10, IMAGE.shape), None, max_updates=640)
+        getattr(critic, method)(one_step(pixels, places))
+        values += [critic.predict(pixels), critic(th.as_tensor(pixels).float()).numpy()]
+    assert values[0].std() > 0.01
+    np.testing.assert_allclose(values, [values[0]] * 6, atol=0.02)
+
+
+def test_float_images_that_grow_brighter_get_a_new_scale():
+    (images, places), critic = pictures(64), small_critic(spaces.Box(0, 255, IMAGE.shape), None, updates_per_step=20)
+    for pixels in (0.0 * images, *[1.0 * images] * 4):
+        critic.update(one_step(pixels, places))
+    assert critic.encoder.ranges.tolist() == [255] and relative_error(critic.predict(images), places) < 0.6
+
+
+def test_an_image_critic_of_format_1_loads():
+    (images, places), critic, loaded = pictures(64), small_critic(IMAGE, None), small_critic(IMAGE, None)
+    critic.update(one_step(images, places))
+    state = critic.state_dict() | {"_extra_state": th.tensor([1, 0.9])}
+    del state["encoder.ranges"]
+    loaded.load_state_dict(state)
+    np.testing.assert_array_equal(loaded.predict(images), critic.predict(images))
+
+
 def test_a_channel_first_critic_takes_the_images_of_the_env():
     images, places = pictures(64)
     critic = small_critic(spaces.Box(0, 255, (3, 12, 10), np.uint8), None, max_updates=640)

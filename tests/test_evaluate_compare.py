@@ -16,6 +16,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks.evaluation_tasks import Linear, Regulator
+from benchmarks.tabular import CLIFF
 from sb3_neural_td import collect
 from sb3_neural_td.evaluation import compare, evaluate
 
@@ -98,7 +99,7 @@ def test_users_text_is_not_read_as_maths(online):
 
 def test_the_map_of_a_grid_world():
     """The policy walks up, along the cliff and down, so V is minus the steps left."""
-    result = evaluate(lambda s: 0 if s == 36 else 2 if s == 35 else 1, "CliffWalking-v1", gamma=1, n_steps=200, seed=0)
+    result = evaluate(lambda s: 0 if s == 36 else 2 if s == 35 else 1, CLIFF, gamma=1, n_steps=200, seed=0)
     cells = result.plot_values(grid=(4, 12)).axes[0].collections[0].get_array().reshape(4, 12)
     assert np.asarray(cells[2]) == pytest.approx(np.arange(-12, 0), abs=0.1) and cells.mask[:2].all()
     with pytest.raises(ValueError, match="48 cells"):

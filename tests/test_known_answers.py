@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from benchmarks.tabular import Table, TablePolicy, empirical_q
+from benchmarks.tabular import CLIFF, TAXI, Table, TablePolicy, empirical_q
 from sb3_neural_td import NeuralTDCritic, Transitions, collect
 from tests.envs import LINE, PLANE, TWO, decay, decay_values, one_step, relative_error, small_critic
 
@@ -82,7 +82,7 @@ def test_baird_star_stays_inside_the_bound_of_the_ball(step_size):
     assert step_size < 100 or report.bound_fraction > 0.5
 
 
-@pytest.mark.parametrize("env_id", ["FrozenLake-v1", "Taxi-v4", "CliffWalking-v1"])
+@pytest.mark.parametrize("env_id", ["FrozenLake-v1", TAXI, CLIFF])
 def test_q_is_as_good_as_solving_the_empirical_table(env_id):
     table = Table(env_id, 0.95)
     probabilities = table.epsilon_greedy(0.3)
@@ -104,7 +104,7 @@ def whole_table(table):
 
 @pytest.mark.parametrize(
     ("env_id", "backup", "temperature"),
-    [("FrozenLake-v1", "greedy", 0), ("FrozenLake-v1", "soft", 0.03), ("Taxi-v4", "greedy", 0), ("Taxi-v4", "soft", 1.0)],
+    [("FrozenLake-v1", "greedy", 0), ("FrozenLake-v1", "soft", 0.03), (TAXI, "greedy", 0), (TAXI, "soft", 1.0)],
 )
 def test_backups_agree_with_value_iteration(env_id, backup, temperature):
     table = Table(env_id, 0.9)
@@ -206,3 +206,18 @@ def test_a_hundred_times_the_step_size_stays_finite(options, method):
         report = getattr(critic, method)(data)
     assert report.distance <= critic.options.radius * 1.001
     assert np.abs(critic.predict(data.observations, data.actions)).max() < 1e6
+
+
+def test_mini_batches_do_not_spiral_out_on_a_shuffled_cycle():
+    def ring(states):
+        return np.c_[np.cos(states * np.pi / 25), np.sin(states * np.pi / 25)]
+
+    states, critic = (
+        np.random.default_rng(0).permutation(50),
+        small_critic(action_space=None, gamma=0.99, depth=2, width=128, max_updates=250_000),
+    )
+    rewards = 10.0 * (states == 49)
+    critic.fit(
+        Transitions(observations=ring(states), rewards=rewards, next_observations=ring(states + 1), terminated=rewards < 0)
+    )
+    assert critic.predict(ring(states)) == pytest.approx(10 * 0.99 ** (49 - states) / (1 - 0.99**50), abs=2.5)

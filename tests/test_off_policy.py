@@ -12,7 +12,7 @@ from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks.tabular import Table
-from sb3_neural_td import DDPG, DQN, SAC, TD3
+from sb3_neural_td import DDPG, DQN, SAC, TD3, collect
 from tests.envs import one_step
 from tests.toys import UNIT, guess, same, steady
 
@@ -135,3 +135,25 @@ def test_stock_checkpoints(tmp_path):
     sb3.DQN("MlpPolicy", "CartPole-v1").save(tmp_path / "dqn")
     with pytest.raises(ValueError, match="no actor"):
         DQN.load(tmp_path / "dqn")
+
+
+def test_values_fitted_on_logs_outlast_a_start_without_rewards(tmp_path):
+    env = gym.make("FrozenLake-v1", is_slippery=False)
+    model, data = (
+        DQN("MlpPolicy", env, gamma=0.9, buffer_size=1000, seed=0),
+        collect(lambda _: env.action_space.sample(), env, 5000, seed=0),
+    )
+    for critic in model.policy.critics:
+        critic.fit(data, backup="greedy")
+    model.save(tmp_path / "model")
+    model = DQN.load(tmp_path / "model", env, exploration_initial_eps=1.0, exploration_final_eps=1.0).learn(120)
+    assert not model.replay_buffer.rewards.any()
+    assert model.critic.action_values(0).max() == pytest.approx(0.9**5, abs=0.1)
+
+
+def test_a_deterministic_actor_keeps_its_gradient_at_the_bounds():
+    model = TD3("MlpPolicy", guess(action_space=spaces.Box(-9, -8, (1,))), learning_rate=1e-2, batch_size=32, **small()).learn(
+        600
+    )
+    before_tanh = model.actor.mu[:-1](th.tensor([[90.0], [110.0]]))  # the highest action is always the best
+    assert 2 < before_tanh.min() < before_tanh.max() < 5

@@ -77,3 +77,11 @@ def test_a_dqn_of_format_1_gets_a_twin_and_learns_on():
         model.learn(1000, reset_num_timesteps=False).critic.action_values(expected["observations"]).mean() > before[0].mean()
     )
     assert sb3_neural_td.evaluate(FIXTURES / "format_1_dqn.zip", "CartPole-v1", n_steps=500, seed=0).value > 5
+
+
+def test_files_of_format_2_predict_as_they_did():
+    expected = json.loads((FIXTURES / "format_2.json").read_text())
+    for critic, values in zip(DQN.load(FIXTURES / "format_2_dqn.zip").policy.critics, expected["dqn"], strict=True):
+        assert critic.action_values(expected["observations"]).ravel() == pytest.approx(values, rel=1e-4)
+    critic = NeuralTDCritic.load(FIXTURES / "format_2_images.pt")
+    assert critic.predict(th.arange(192.0).reshape(3, 1, 8, 8)) == pytest.approx(expected["images"], abs=1e-4)

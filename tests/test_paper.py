@@ -6,7 +6,7 @@ import torch as th
 from scipy.optimize import minimize
 from scipy.special import logsumexp
 
-from benchmarks.tabular import Table
+from benchmarks.tabular import TAXI, Table
 from examples import reproduce_paper
 from sb3_neural_td import paper
 from sb3_neural_td.core.network import WideNetwork
@@ -110,7 +110,7 @@ def table_weights(d, scale):
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_q_learning_meets_value_iteration_on_taxi(temperature):
     """The destination never changes, so the 125 states that share one are a problem of their own."""
-    table, states, x = Table("Taxi-v4", gamma=0.9), range(0, 500, 4), np.eye(750, dtype=np.float32)
+    table, states, x = Table(TAXI, gamma=0.9), range(0, 500, 4), np.eye(750, dtype=np.float32)
     pairs, r, gamma, next_pairs = outcomes(table, states)
     w0, b = table_weights(750, 100.0)
     settings = {"gamma": gamma, "radius": 1000, "step_size": 1.0, "beta": 1 / temperature if temperature else np.inf}
@@ -121,7 +121,7 @@ def test_q_learning_meets_value_iteration_on_taxi(temperature):
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_the_kernel_meets_value_iteration_on_all_of_taxi(temperature):
-    table = Table("Taxi-v4")
+    table = Table(TAXI)
     _, r, gamma, next_pairs = outcomes(table, range(500))
     inputs, rows = Inputs(np.ones((3000, 1), np.float32), np.arange(3000, dtype=np.int32)[:, None]), np.arange(3000)
     problem = Problem(inputs, r, gamma, next_pairs.astype(np.int32), np.zeros((3000, 0), np.float32), np.full(3000, -1))

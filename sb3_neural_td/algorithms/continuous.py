@@ -12,6 +12,10 @@ from stable_baselines3.td3 import policies as td3
 
 from sb3_neural_td.algorithms.off_policy import GREEDY_STEP, OffPolicyMixin, ReplayPolicy
 
+#: A young critic has a clear slope at once, and would drive a deterministic actor's tanh to where it has no gradient left.
+#: So inputs of the tanh beyond this one, which gives 0.987, are pulled back, with this weight in units of the values' spread.
+SATURATED, PULL = 2.5, 0.01
+
 
 class ActorMixin(ReplayPolicy):
     """Replaces the critics and the target networks of a ``SACPolicy`` or a ``TD3Policy``."""
@@ -171,7 +175,14 @@ class DeterministicMixin(ContinuousMixin):
         return (actions + noise).clamp(-1, 1), 0.0
 
     def _actor_loss(self, observations: Any) -> th.Tensor:
-        return -self.policy.q_values(observations, self.actor(observations), n_critics=1).mean()
+        *_, last = self.actor.modules()
+        inputs: list[th.Tensor] = []
+        with last.register_forward_pre_hook(lambda _, given: inputs.extend(given)):
+            loss = -self.policy.q_values(observations, self.actor(observations), n_critics=1).mean()
+        if isinstance(last, th.nn.Tanh) and inputs:  # a user's own actor may end otherwise
+            scale = self.critic.learner.scale / self.policy.units.reward_scale
+            loss = loss + PULL * scale * (inputs[-1].abs() - SATURATED).relu().square().mean()
+        return loss
 
 
 class TD3(DeterministicMixin, sb3.TD3):

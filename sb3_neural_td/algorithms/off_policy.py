@@ -9,7 +9,7 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
 from sb3_neural_td.algorithms.base import NeuralTDAlgorithm, WithCritic
 from sb3_neural_td.algorithms.callback import log_report
-from sb3_neural_td.data.arrays import as_array, check_finite, named_leaves
+from sb3_neural_td.data.arrays import as_array, check_finite, extremes, named_leaves
 from sb3_neural_td.data.spaces import arrange
 
 #: Replay rows backed up at a time
@@ -101,8 +101,7 @@ class OffPolicyMixin(NeuralTDAlgorithm):
         rewards = rewards[:, 0] + discounts * bonus
         check_finite(rewards, "The replay buffer's rewards")
         # No true value is beyond the extreme rewards' sums. The scales follow the targets, so this keeps the ball meaningful.
-        low, high = self._reward_range
-        low, high = self._reward_range = min(low, float(rewards.min())), max(high, float(rewards.max()))
+        low, high = self._reward_range = extremes(rewards, *self._reward_range, *self.critic.reward_range)
         horizon = 1 / max(1 - self.gamma, 1 / self.replay_buffer.buffer_size)
         targets = rewards + discounts * values.clip(low * horizon, high * horizon)
         return [*self.policy.observed(rows.observations), self._env_actions(actions)], targets

@@ -66,8 +66,8 @@ class DeepNetwork(Network):
     def forward(self, inputs: Inputs, weights: th.Tensor | None = None) -> th.Tensor:
         tensors = iter(self.balls(self.average if weights is None else weights))
         features = [
-            _extract(extractor, {name: next(tensors) for name in names}, images)
-            for extractor, names, images in zip(self.extractors, self.names, inputs.images, strict=True)
+            _extract(extractor, {name: next(tensors) for name in names}, _pixels(images, inputs.ranges[i]))
+            for i, (extractor, names, images) in enumerate(zip(self.extractors, self.names, inputs.images, strict=True))
         ]
         first, *hidden = tensors
         if features:  # one split, because the gradient of each slice would be as large as the whole layer
@@ -87,7 +87,8 @@ class DeepNetwork(Network):
         if not inputs.images:
             return batch
         used, frames = np.unique(inputs.frames[rows], return_inverse=True)
-        return batch._replace(images=tuple(self._tensor(stack[used]) for stack in inputs.images), frames=self._tensor(frames))
+        images = tuple(self._tensor(stack[used]) for stack in inputs.images)
+        return batch._replace(images=images, frames=self._tensor(frames), ranges=self._tensor(inputs.ranges))
 
     @th.no_grad()
     def outputs(self, inputs: Inputs, rows: np.ndarray, weights: th.Tensor | None = None) -> np.ndarray:
@@ -97,9 +98,8 @@ class DeepNetwork(Network):
 
     def choice_outputs(self, inputs: Inputs, k: int) -> np.ndarray:
         rows = np.repeat(np.arange(len(inputs.values)), k)
-        choices = Inputs(
-            inputs.values[rows], inputs.columns[rows], inputs.images, inputs.frames[rows] if inputs.images else None
-        )
+        frames = inputs.frames[rows] if inputs.images else None
+        choices = inputs._replace(values=inputs.values[rows], columns=inputs.columns[rows], frames=frames)
         choices.columns[:, -1] += np.arange(len(rows)) % k
         return self.outputs(choices, np.arange(len(rows))).reshape(-1, k)
 
@@ -126,7 +126,9 @@ class DeepNetwork(Network):
             (gradient,) = th.autograd.grad(q, weights, errors.to(q.dtype))
         if self.adaptive:
             state: tuple[list[th.Tensor], ...] = ([self.moments[0]], [self.moments[1]], [], [self.n_steps])
-            settings = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "lr": self.step_size}
+            # TD from the live weights is no gradient descent: where episodes go round in cycles, momentum makes it spiral out.
+            momentum = 0.0 if 4 * len(live_rows) > len(rows) else 0.9
+            settings = {"beta1": momentum, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "lr": self.step_size}
             adam([self.live], [gradient], *state, fused=True, amsgrad=False, maximize=False, **settings)  # type: ignore[arg-type, misc]
         else:
             self.live.sub_(gradient, alpha=self.step_size)
@@ -135,7 +137,10 @@ class DeepNetwork(Network):
         return bound
 
 
-def _extract(extractor: nn.Module, weights: dict[str, th.Tensor], images: th.Tensor) -> th.Tensor:
+def _pixels(images: th.Tensor, largest: th.Tensor) -> th.Tensor:
+    return images.float() / th.where(largest > 0, largest, 255.0 if images.dtype == th.uint8 else 1.0)
+
+
+def _extract(extractor: nn.Module, weights: dict[str, th.Tensor], pixels: th.Tensor) -> th.Tensor:
     with _SWAPPING:
-        pixels = images.float().div_(255) if images.dtype == th.uint8 else images.float()
         return th.func.functional_call(extractor, weights, pixels, tie_weights=False)

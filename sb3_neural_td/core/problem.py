@@ -16,12 +16,14 @@ class Inputs(NamedTuple):
     :param columns: (n, c) which one-hot inputs are on
     :param images: Stacks of channel-first images, in their own dtype
     :param frames: (n,) each row's place in those stacks, so that the actions of a state share its image
+    :param ranges: What each stack is divided by. 0 stands for 255 if it is uint8, and otherwise for 1.
     """
 
     values: Any
     columns: Any
     images: tuple[Any, ...] = ()
     frames: Any = None
+    ranges: Any = None
 
 
 @dataclass

@@ -48,6 +48,10 @@ def n_rows(tree: Any) -> int:
     return len(leaves(tree)[0])
 
 
+def extremes(array: np.ndarray, *others: float) -> tuple[float, float]:
+    return min(float(array.min()), *others), max(float(array.max()), *others)
+
+
 def as_array(data: Any, name: str) -> np.ndarray:
     """An array of real numbers from an array, a tensor, or nested lists of either."""
     if isinstance(data, th.Tensor):

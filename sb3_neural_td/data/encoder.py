@@ -10,6 +10,7 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_neural_td.core.problem import Inputs
+from sb3_neural_td.data.arrays import extremes
 from sb3_neural_td.data.spaces import categories, is_image, subspaces
 
 MAX_INPUTS = 2**16
@@ -52,6 +53,7 @@ class Encoder(nn.Module):
     phases: th.Tensor
     offsets: th.Tensor
     n_fitted: th.Tensor
+    ranges: th.Tensor
 
     def __init__(self, observation_space: spaces.Space, action_space: Any, n_waves: int, generator: th.Generator) -> None:
         super().__init__()
@@ -83,6 +85,12 @@ class Encoder(nn.Module):
         self.register_buffer("frequencies", FREQUENCY * th.randn(self.n_observed, n_waves, generator=generator))
         self.register_buffer("phases", 2 * math.pi * th.rand(n_waves, generator=generator))
         self.register_buffer("n_fitted", th.zeros((), dtype=th.int64))
+        self.register_buffer("ranges", th.zeros(len(self.images)), persistent=bool(self.images))
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        if self.images and f"{prefix}mean" in state:  # format 1 has no ranges
+            state.setdefault(f"{prefix}ranges", th.zeros(len(self.images)))
+        super()._load_from_state_dict(state, prefix, *args)
 
     def forward(self, parts: list[Any], n: Any, states: Any = None) -> tuple[Any, Any]:
         """
@@ -126,6 +134,13 @@ class Encoder(nn.Module):
         stacks = [parts[i].reshape(-1, *shape) for i, shape in zip(self.images, shapes, strict=True)]
         return tuple(x if np.argmin(x.shape[1:]) == 0 else x.swapaxes(1, 3).swapaxes(2, 3) for x in stacks)
 
+    def with_images(self, table: Inputs, stacks: tuple[np.ndarray, ...], frames: np.ndarray) -> Inputs:
+        return table._replace(images=stacks, frames=frames, ranges=self.ranges.cpu().numpy().copy())
+
+    def _ranges(self, parts: list[Any]) -> list[float]:
+        """The largest magnitude in each stack of images, or 0 where the space is uint8."""
+        return [0.0 if self.spaces[i].dtype == np.uint8 else max(map(abs, extremes(parts[i], 0.0))) for i in self.images]
+
     @property
     def row_size(self) -> int:
         """The numbers in one encoded row."""
@@ -162,7 +177,7 @@ class Encoder(nn.Module):
     def encode(self, parts: list[Any]) -> Inputs:
         table = self.empty(len(parts[0]))
         self.write(table, 0, parts)
-        return table._replace(images=self.channels_first(parts), frames=np.arange(len(parts[0]))) if self.images else table
+        return self.with_images(table, self.channels_first(parts), np.arange(len(parts[0]))) if self.images else table
 
     def _sample(self, parts: list[Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Some rows of numbers, and the mean and spread of each column. Rounding error does not count as spread."""
@@ -179,6 +194,7 @@ class Encoder(nn.Module):
     def fit(self, parts: list[Any]) -> None:
         """Take the scales from these rows."""
         self.n_fitted.fill_(len(parts[0]))
+        self.ranges.copy_(th.tensor(self._ranges(parts)))
         if not self.numbers:
             return
         sample, mean, spread = self._sample(parts)
@@ -193,6 +209,8 @@ class Encoder(nn.Module):
 
     def has_drifted(self, parts: list[Any]) -> bool:
         """Whether these rows are far from standardised, on the whole or in any one input."""
+        if any(new > 2 * old for new, old in zip(self._ranges(parts), self.ranges.tolist(), strict=True)):
+            return True
         if not self.numbers:
             return False
         _, mean, spread = self._sample(parts)

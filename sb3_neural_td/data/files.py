@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-#: 2: DQN has a twin critic
+#: docs/architecture.md lists the formats
 FORMAT_VERSION = 2
 
 

@@ -138,5 +138,5 @@ def tabulate(rows: Rows, encoder: Encoder) -> Problem:
     if encoder.images:
         stacks = zip(encoder.channels_first(rows.parts), encoder.channels_first(rows.next_parts), strict=True)
         images = tuple(np.concatenate([first, second[extra]]) for first, second in stacks)
-        table = table._replace(images=images, frames=np.r_[:n, n + np.repeat(np.arange(len(extra)), k)])
+        table = encoder.with_images(table, images, np.r_[:n, n + np.repeat(np.arange(len(extra)), k)])
     return Problem(table, rows.rewards, rows.discounts, next_rows, rows.probabilities, rows.successors, rows.beta)

@@ -82,7 +82,7 @@ class Window:
             actions[0][len(places) :] = np.tile(self.candidates, len(places))
         at = np.concatenate([places, problem.next_rows[places].ravel()])
         encoder.write(problem.inputs, at, self.stores[:n_parts] + actions, states)
-        problem.inputs = problem.inputs._replace(images=encoder.channels_first(self.stores))
+        problem.inputs = encoder.with_images(problem.inputs, encoder.channels_first(self.stores), problem.inputs.frames)
 
     def next_stale(self, n: int) -> np.ndarray:
         """The next ``n`` rows, oldest first, of a sweep that goes back in time through the window, again and again."""

@@ -53,7 +53,8 @@ class Features:
         parts, n = [*arrange(self.observation_space, observations), actions], len(actions)
         if self.is_table:
             codes = np.hstack([part.reshape(n, -1) for part in parts]) - self.lowest
-            return sparse.csr_array((np.ones(n), np.ravel_multi_index(codes.T, self.sizes), np.arange(n + 1)), (n, self.size))
+            cells = np.ravel_multi_index(codes.T, self.sizes).astype(np.int32)  # SciPy 1.11 solves with no other indices
+            return sparse.csr_array((np.ones(n), cells, np.arange(n + 1, dtype=np.int32)), (n, self.size))
         inputs = self.encoder.encode(parts)
         z = first_layer(self.weights, th.as_tensor(inputs.values), th.as_tensor(inputs.columns))
         if self.encoder.images:

@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_neural_td.critic import NeuralTDCritic
-from sb3_neural_td.data.arrays import leaves, n_rows, take, tree_map
+from sb3_neural_td.data.arrays import extremes, leaves, n_rows, take, tree_map
 from sb3_neural_td.data.logs import Logs, infer_space
 from sb3_neural_td.data.policies import BatchPolicy
 from sb3_neural_td.data.spaces import read
@@ -159,7 +159,8 @@ def _with_logged_actions(data: Transitions, share: float, seed: int) -> Transiti
 def _possible_values(data: Transitions, gamma: float) -> tuple[float, float]:
     """The bounds on any return that is made of the logged rewards."""
     horizon = 1 / max(1 - gamma, 1e-12)
-    return min(float(data.rewards.min()), 0) * horizon, max(float(data.rewards.max()), 0) * horizon
+    low, high = extremes(data.rewards, 0.0)
+    return low * horizon, high * horizon
 
 
 def _estimate(

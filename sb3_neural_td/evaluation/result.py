@@ -159,7 +159,7 @@ class Evaluation:
             lines.append(f"Monte Carlo  {describe(float(self.returns.mean()), self.monte_carlo_interval)}")
             source = f"{self.n_steps:,} steps, {len(self.returns):,} episodes; time limit included"
             covered = "the actions at visited states"
-        lines += [f"Coverage     {self.coverage:.0%} of {covered}", f"{self.conditions()}, {source}"]
+        lines += [f"Coverage     {int(100 * self.coverage + 1e-9)}% of {covered}", f"{self.conditions()}, {source}"]
         return "\n".join(lines + [f"Note: {note}" for note in self.notes])
 
     def conditions(self) -> str:
