@@ -13,7 +13,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTransposeImage
 
 from benchmarks import catch
 from sb3_neural_td import A2C, DDPG, DQN, PPO, SAC, TD3, contrib
@@ -129,6 +129,17 @@ def test_a_pixel_task_is_learned():
     model = DQN("CnnPolicy", make_vec_env(catch.ENV_ID, 8, seed=0), buffer_size=8000, gamma=0.9, seed=0).learn(8000)
     assert np.mean([episode["r"] for episode in model.ep_info_buffer]) > 0  # chance is -0.8
     assert model.replay_buffer.observations.dtype == np.uint8
+
+
+@pytest.mark.parametrize(("algorithm", "kwargs"), [(PPO, {"n_steps": 64, "n_epochs": 1}), (DQN, {"buffer_size": 500})])
+def test_images_under_vec_normalize_reach_the_critic_raw(algorithm, kwargs):
+    env = VecNormalize(VecTransposeImage(make_vec_env(catch.ENV_ID, 4, seed=0)), clip_obs=1e3)
+    model = algorithm("CnnPolicy", env, policy_kwargs={"normalize_images": False}, seed=0, **kwargs).learn(256)
+    seen, raw = th.as_tensor(env.reset()), env.get_original_obs()
+    values = model.q_net(seen) if algorithm is DQN else model.policy.predict_values(seen)
+    expected = model.critic.action_values(raw) if algorithm is DQN else model.critic.predict(raw)[:, None]
+    assert model.critic.encoder.ranges.item() == pytest.approx(255) and np.abs(expected).max() < 2
+    assert (values * model.policy.units.reward_scale).detach().numpy() == pytest.approx(expected, abs=0.05)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def can_undo(normalizer: VecNormalize | None, env: Any) -> bool:
     """Whether the observations of ``env`` are the normaliser's own, not stacked or reshaped by a wrapper around it."""
     if normalizer is None or not normalizer.norm_obs:
         return False
-    inner, outer = normalizer.venv.observation_space, env.observation_space
+    inner, outer = normalizer.observation_space, env.observation_space
     if isinstance(inner, spaces.Dict) and isinstance(outer, spaces.Dict):  # SB3 may transpose the images among the other keys
         return all(inner[key] == outer.spaces.get(key) for key in normalizer.norm_obs_keys or ())
     return inner == outer
