@@ -135,11 +135,12 @@ def test_a_pixel_task_is_learned():
 def test_images_under_vec_normalize_reach_the_critic_raw(algorithm, kwargs):
     env = VecNormalize(VecTransposeImage(make_vec_env(catch.ENV_ID, 4, seed=0)), clip_obs=1e3)
     model = algorithm("CnnPolicy", env, policy_kwargs={"normalize_images": False}, seed=0, **kwargs).learn(256)
+    env.training = False
     seen, raw = th.as_tensor(env.reset()), env.get_original_obs()
     values = model.q_net(seen) if algorithm is DQN else model.policy.predict_values(seen)
     expected = model.critic.action_values(raw) if algorithm is DQN else model.critic.predict(raw)[:, None]
     assert model.critic.encoder.ranges.item() == pytest.approx(255) and np.abs(expected).max() < 2
-    assert (values * model.policy.units.reward_scale).detach().numpy() == pytest.approx(expected, abs=0.05)
+    assert (values * model.policy.units.reward_scale).detach().numpy() == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize(
