@@ -38,6 +38,14 @@ def speed() -> None:
     learning.plot(panels, DOCS / "off-policy.png", columns=4)
 
 
+def control() -> None:
+    """Our average moves faster than stock's target network. Give stock a fast one too."""
+    table("SAC", "Stock with `tau=0.05`", "Neural TD", "Speed-up")
+    for stock_run, run in pairs("SAC"):
+        stock, ours = replace(stock_run, kwargs=stock_run.kwargs | {"tau": 0.05}).curves(SEEDS), run.curves(SEEDS)
+        row(run.env_id, final_cell(stock), final_cell(ours), speed_up_cell(stock, ours))
+
+
 def short() -> None:
     table("DQN", "Steps", "Return")
     for env_id, steps in {"CartPole-v1": 20_000, "Acrobot-v1": 15_000}.items():
@@ -59,4 +67,4 @@ def time() -> None:
 
 
 if __name__ == "__main__":
-    learning.run_command(__doc__, speed, short, long, time)
+    learning.run_command(__doc__, speed, control, short, long, time)

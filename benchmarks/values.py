@@ -59,12 +59,8 @@ def measure(methods: dict[str, Callable], env_ids: tuple[str, ...]) -> None:
 
 
 def accuracy() -> None:
-    measure({"`tuned_fqe`": tuned_fqe, "default": neural_td}, TUNING_TASKS + HELD_OUT_TASKS)
-
-
-def larger() -> None:
     methods = {f"{given}": functools.partial(neural_td, **given) for given in ({"width": 1024}, {"depth": 2})}
-    measure({"`tuned_fqe`": tuned_fqe} | methods, TUNING_TASKS + HELD_OUT_TASKS)
+    measure({"`tuned_fqe`": tuned_fqe, "default": neural_td} | methods, TUNING_TASKS + HELD_OUT_TASKS)
 
 
 def departures() -> None:
@@ -103,4 +99,4 @@ def collecting() -> None:
 
 if __name__ == "__main__":
     th.set_num_threads(1)
-    run_command(__doc__, accuracy, larger, departures, few_rows, collecting)
+    run_command(__doc__, accuracy, departures, few_rows, collecting)
