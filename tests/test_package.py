@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch as th
 
@@ -16,6 +17,7 @@ from sb3_neural_td import DQN, PPO, NeuralTDCritic
 
 PACKAGE, FIXTURES = Path(sb3_neural_td.__file__).parent, Path(__file__).parent / "fixtures"
 LAYERS = {"core": 0, "data": 1, "stream": 2, "critic": 3, "paper": 3, "algorithms": 4, "evaluation": 5, "contrib": 5, "cli": 6}
+needs_numpy_2 = pytest.mark.skipif(np.__version__ < "2", reason="SB3 pickled NumPy 2 arrays into the zips")
 
 IMPORT = """
 import pickle, random, sys
@@ -58,6 +60,7 @@ def test_imports_point_down():
             assert layer != "core" or top not in ("gymnasium", "stable_baselines3"), path
 
 
+@needs_numpy_2
 def test_files_of_format_1_predict_as_they_did():
     expected = json.loads((FIXTURES / "format_1.json").read_text())
     critic, model = NeuralTDCritic.load(FIXTURES / "format_1_critic.pt"), PPO.load(FIXTURES / "format_1_model.zip")
@@ -67,6 +70,7 @@ def test_files_of_format_1_predict_as_they_did():
     assert model.policy.predict_values(observations).detach().ravel() == pytest.approx(expected["model_values"], rel=1e-4)
 
 
+@needs_numpy_2
 def test_a_dqn_of_format_1_gets_a_twin_and_learns_on():
     expected = json.loads((FIXTURES / "format_1.json").read_text())
     model = DQN.load(FIXTURES / "format_1_dqn.zip", gym.make("CartPole-v1"))
@@ -79,6 +83,7 @@ def test_a_dqn_of_format_1_gets_a_twin_and_learns_on():
     assert sb3_neural_td.evaluate(FIXTURES / "format_1_dqn.zip", "CartPole-v1", n_steps=500, seed=0).value > 5
 
 
+@needs_numpy_2
 def test_files_of_format_2_predict_as_they_did():
     expected = json.loads((FIXTURES / "format_2.json").read_text())
     for critic, values in zip(DQN.load(FIXTURES / "format_2_dqn.zip").policy.critics, expected["dqn"], strict=True):
