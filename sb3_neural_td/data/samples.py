@@ -16,7 +16,7 @@ def too_large(rows: Rows, encoder: Encoder) -> bool:
     """Whether the table of all the rows would take much more memory than they do."""
     n_numbers = (len(rows.rewards) + len(rows.unshared()) * rows.n_next) * encoder.row_size
     held = sum(part.nbytes for part in (*rows.parts, *rows.next_parts, rows.rewards, rows.successors))
-    return n_numbers > MAX_TABLE or 4 * n_numbers > 2 * MAX_SAMPLE + 1.5 * held
+    return n_numbers > MAX_TABLE or 4 * n_numbers > 2 * MAX_SAMPLE + 1.25 * held
 
 
 class Samples:
