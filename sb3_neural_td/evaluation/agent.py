@@ -167,13 +167,15 @@ def expectation(
     q: Callable[[Any, np.ndarray], np.ndarray], actor: BatchPolicy, observations: Any, n_draws: Any, masks: Any = None
 ) -> np.ndarray:
     """The mean of ``q(s, a)`` over ``n_draws`` fresh actions: a number, or one for each row."""
-    n = n_rows(observations)
-    counts = np.broadcast_to(n_draws, n)
-    rows, values = np.repeat(np.arange(n), counts), []
-    for chunk in chunks(actor.observation_space, len(rows)):
-        states = take(observations, rows[chunk])
-        values.append(q(states, actor(states, take(masks, rows[chunk]))))
-    return (np.add.reduceat(np.concatenate(values), np.cumsum(counts) - counts, dtype=np.float64).T / counts).T
+    counts = np.broadcast_to(n_draws, n_rows(observations))
+    ends, sums = np.cumsum(counts), np.zeros(0)
+    for chunk in chunks(actor.observation_space, ends[-1]):
+        rows = np.searchsorted(ends, np.arange(*chunk.indices(ends[-1])), "right")
+        states = take(observations, rows)
+        values = q(states, actor(states, take(masks, rows)))
+        sums = sums if len(sums) else np.zeros((len(counts), *values.shape[1:]))
+        sums[rows[0] : rows[-1] + 1] += np.add.reduceat(values, np.flatnonzero(np.diff(rows, prepend=-1)), dtype=np.float64)
+    return (sums.T / counts).T
 
 
 def chunks(space: spaces.Space, n: int, most: int = 2**16) -> list[slice]:

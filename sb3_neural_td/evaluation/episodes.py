@@ -54,7 +54,7 @@ class _Ledger:
 
     def __init__(self, n_envs: int, n_steps: int, horizon: float) -> None:
         self.n_steps, self.horizon = n_steps, horizon
-        self.numbers, self.times = np.full(n_envs, -1), np.zeros(n_envs, int)
+        self.numbers, self.times = np.full(n_envs, -1, np.int32), np.zeros(n_envs, np.int32)
         self.n_started = self.all_steps = self.longest = 0
 
     def wants_more(self) -> bool:
@@ -70,7 +70,7 @@ class _Ledger:
     def advance(self, kept: np.ndarray, done: np.ndarray) -> None:
         self.times += kept
         self.all_steps += int(kept.sum())
-        self.longest = max(self.longest, self.times[self.numbers >= 0].max())
+        self.longest = max(self.longest, int(self.times[self.numbers >= 0].max()))
         self.numbers[done | (self.times >= self.horizon)] = -1
         self.start(np.flatnonzero(done))
         if self.all_steps > 10 * max(self.n_steps, 1000 * len(self.times), 10_000):

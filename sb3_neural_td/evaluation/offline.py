@@ -118,12 +118,15 @@ def _conform(data: Transitions, actor: BatchPolicy) -> Transitions:
 def _draw_next_actions(data: Transitions, actor: BatchPolicy, random: bool) -> tuple[Transitions, list[tuple[Any, Any]]]:
     """The data with the policy's a', and π(·|s') as a list of (an action for each row, its share for each row)."""
     space, n = actor.action_space, len(data)
-    discrete = isinstance(space, spaces.Discrete) and space.n <= DISCRETE_DRAWS
-    draws = [actor(data.next_observations) for _ in range((DISCRETE_DRAWS if discrete else OTHER_DRAWS) if random else 1)]
-    if not (discrete and random):
-        return replace(data, next_actions=draws[0]), [(actions, np.full(n, 1 / len(draws))) for actions in draws]
-    choices = [(np.full(n, a), np.mean(np.equal(draws, a), axis=0)) for a in space.start + np.arange(space.n)]  # type: ignore[attr-defined]
-    return replace(data, next_actions=draws[0], next_probabilities=np.column_stack([share for _, share in choices])), choices
+    first = actor(data.next_observations)
+    if not (random and isinstance(space, spaces.Discrete) and space.n <= DISCRETE_DRAWS):
+        draws = [first, *(actor(data.next_observations) for _ in range(OTHER_DRAWS - 1 if random else 0))]
+        return replace(data, next_actions=first), [(actions, np.broadcast_to(1 / len(draws), n)) for actions in draws]
+    shares = np.zeros((n, space.n), np.float32)
+    for i in range(DISCRETE_DRAWS):
+        shares[np.arange(n), (actor(data.next_observations) if i else first) - space.start] += 1 / DISCRETE_DRAWS
+    choices = [(np.broadcast_to(space.start + i, n), share) for i, share in enumerate(shares.T)]
+    return replace(data, next_actions=first, next_probabilities=shares), choices
 
 
 def _fit(data: Transitions, ratios: np.ndarray, actor: BatchPolicy, settings: Settings) -> tuple[NeuralTDCritic, bool]:

@@ -31,6 +31,8 @@ from sb3_neural_td.evaluation.statistics import MIN_FOR_CONTROLS, Estimate, cont
 N_FOLDS = 4
 #: The work of each fold's critic, for each of its rows
 UPDATES_PER_ROW = 30
+#: Its rows at most. More would add little precision, and each fold holds a copy of them.
+MAX_ROWS = 2**20
 #: Fresh actions drawn for V, on average for each row, and at most
 MEAN_DRAWS, MAX_DRAWS = 6, 64
 #: Resets are added until their noise is about this share of the variance, or they number a quarter of the steps
@@ -82,10 +84,10 @@ class _CrossFit:
         self.returns = self._totals(data.rewards)
         self.random = is_random(self.actor, data.observations, episodes.masks)
         self.n_folds = 2 if self.settings.make_critic(self.actor).encoder.images else N_FOLDS
-        self.folds = np.where(self.counted, episodes.numbers % self.n_folds, -1)
+        self.folds = np.where(self.counted, episodes.numbers % self.n_folds, -1).astype(np.int8)
         # The noise of V(s_t) enters with weight γ^t, so that is how the draws are shared out.
         shares = self.discounts / self.discounts[self.counted].mean()
-        self.n_draws = np.ceil(MEAN_DRAWS * shares).clip(1, MAX_DRAWS if self.random else 1).astype(int)
+        self.n_draws = np.ceil(MEAN_DRAWS * shares).clip(1, MAX_DRAWS if self.random else 1).astype(np.int8)
         self.links = np.where(self.counted[data.successors], data.successors, -1)
         #: Q(s, a) and V(s); and γ Q(s', a') where an episode stops without terminating
         self.q, self.v, self.beyond = np.zeros((3, len(data)))
@@ -94,7 +96,7 @@ class _CrossFit:
 
     def _fit(self, fold: int, bar: Any) -> NeuralTDCritic:
         data, rows = self.episodes.data, np.flatnonzero(self.folds == fold)
-        training = data[self.folds != fold]
+        training = data[np.flatnonzero(self.folds != fold)[:MAX_ROWS]]
         critic = self.settings.make_critic(self.actor, fold + 1, UPDATES_PER_ROW * len(training))
         critic.fit(training)
         observations = take(data.observations, rows)

@@ -5,6 +5,8 @@ In locomotion, one action moves Q by a thousandth of its range, which is less th
 that models nothing else can still find that effect. Whatever g is, the term has mean zero under the policy.
 """
 
+import math
+
 import numpy as np
 from gymnasium import spaces
 
@@ -17,7 +19,8 @@ from sb3_neural_td.data.transitions import Transitions
 N_LINEAR, N_WAVES, FREQUENCY = 48, 32, 1.5
 MAX_ACTIONS = 32
 GAE_LAMBDA, RIDGE = 0.95, 100.0
-CHUNK = 4096
+#: Rows handled at once, and rows from which the observation is standardised
+CHUNK, N_SAMPLE = 4096, 8192
 
 
 def has_slopes(critic: NeuralTDCritic) -> bool:
@@ -42,33 +45,44 @@ def linear_advantages(
     """
     noise = (data.actions - mean_actions).reshape(len(data), -1)
     noise = (noise / np.maximum(noise[folds >= 0].std(0), 1e-12)).astype(np.float32)
-    states, root = _state_features(data, seed), np.sqrt(weights / weights[folds >= 0].mean(), dtype=np.float32)[:, None]
-    targets = np.column_stack([_advantages(critic, data, mean_actions) for critic in critics]) * root
-    size = noise.shape[1] * states.shape[1]
+    features, root = _StateFeatures(data, seed), np.sqrt(weights / weights[folds >= 0].mean(), dtype=np.float32)[:, None]
+    targets = np.column_stack([_advantages(critic, data, mean_actions).astype(np.float32) for critic in critics])
+    size = noise.shape[1] * features(np.arange(1)).shape[1]
     grams, moments = np.zeros((len(critics), size, size)), np.zeros((len(critics), size, len(critics)))
-    members = [np.flatnonzero(folds == fold) for fold in range(len(critics))]
-    for fold, member in enumerate(members):
-        for rows in np.split(member, range(CHUNK, len(member), CHUNK)):
-            x = ((noise[rows] * root[rows])[:, :, None] * states[rows, None, :]).reshape(len(rows), size)
+    members = (np.flatnonzero(folds == fold) for fold in range(len(critics)))
+    batches = [np.split(member, range(CHUNK, len(member), CHUNK)) for member in members]
+    for fold, batch in enumerate(batches):
+        for rows in batch:
+            x = ((noise[rows] * root[rows])[:, :, None] * features(rows)[:, None, :]).reshape(len(rows), size)
             grams[fold] += x.T @ x
-            moments[fold] += x.T @ targets[rows]
+            moments[fold] += x.T @ (targets[rows] * root[rows])
     result = np.zeros(len(data))
-    for fold, rows in enumerate(members):
+    for fold, batch in enumerate(batches):
         gram, moment = np.delete(grams, fold, 0).sum(0), np.delete(moments, fold, 0).sum(0)[:, fold]
         slopes = np.linalg.solve(gram + RIDGE * np.eye(size), moment).reshape(noise.shape[1], -1)
-        result[rows] = np.sum(noise[rows] * (states[rows] @ slopes.T), axis=1)
+        for rows in batch:
+            result[rows] = np.sum(noise[rows] * (features(rows) @ slopes.T), axis=1)
     return result
 
 
-def _state_features(data: Transitions, seed: int) -> np.ndarray:
-    rng, x = np.random.default_rng(seed), np.hstack([part.reshape(len(data), -1) for part in leaves(data.observations)])
-    z = (((x - x.mean(0)) / np.maximum(x.std(0), 1e-12)).clip(-5, 5) / x.shape[1] ** 0.5).astype(np.float32)
-    waves = np.sin(
-        z @ (FREQUENCY * rng.standard_normal((z.shape[1], N_WAVES), np.float32)) + rng.uniform(0, 2 * np.pi, N_WAVES)
-    )
-    if z.shape[1] > N_LINEAR:
-        z = z @ rng.standard_normal((z.shape[1], N_LINEAR), np.float32) / N_LINEAR**0.5
-    return np.hstack([np.ones((len(z), 1)), z, waves * (2 / N_WAVES) ** 0.5], dtype=np.float32)
+class _StateFeatures:
+    """A constant, the standardised observation, and sines of it. They are computed for a few rows at a time."""
+
+    def __init__(self, data: Transitions, seed: int) -> None:
+        rng, self.observations = np.random.default_rng(seed), data.observations
+        sample = self._flat(np.random.default_rng(0).choice(len(data), min(len(data), N_SAMPLE), replace=False))
+        self.mean, self.spread, d = sample.mean(0), np.maximum(sample.std(0), 1e-12), sample.shape[1]
+        self.frequencies = FREQUENCY * rng.standard_normal((d, N_WAVES), np.float32)
+        self.phases = rng.uniform(0, 2 * np.pi, N_WAVES).astype(np.float32)
+        self.mixing = rng.standard_normal((d, N_LINEAR), np.float32) / N_LINEAR**0.5 if d > N_LINEAR else np.eye(d, dtype="f")
+
+    def _flat(self, rows: np.ndarray) -> np.ndarray:
+        return np.hstack([part[rows].reshape(len(rows), math.prod(part.shape[1:])) for part in leaves(self.observations)])
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        z = (((self._flat(rows) - self.mean) / self.spread).clip(-5, 5) / len(self.mean) ** 0.5).astype(np.float32)
+        waves = np.sin(z @ self.frequencies + self.phases) * (2 / N_WAVES) ** 0.5
+        return np.hstack([np.ones((len(z), 1)), z @ self.mixing, waves], dtype=np.float32)
 
 
 def _advantages(critic: NeuralTDCritic, data: Transitions, mean_actions: np.ndarray) -> np.ndarray:
