@@ -1,4 +1,4 @@
-"""CPU time and peak memory of the public calls, as the data grow. Needs Linux and 13 GB."""
+"""CPU time and peak memory of the public calls, as the data grow. Needs Linux and 18 GB."""
 
 import argparse
 import ctypes
