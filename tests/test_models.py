@@ -131,6 +131,12 @@ def test_a_pixel_task_is_learned():
     assert model.replay_buffer.observations.dtype == np.uint8
 
 
+@pytest.mark.parametrize(("options", "expected"), [({}, 4), ({"updates_per_step": 3}, 3)])
+def test_a2c_gives_an_image_critic_more_work_unless_told_otherwise(options, expected):
+    model = A2C("CnnPolicy", make_vec_env(catch.ENV_ID, 8), policy_kwargs={"critic_kwargs": options}).learn(40)
+    assert model.critic.learner.n_updates == 40 * expected
+
+
 @pytest.mark.parametrize(("algorithm", "kwargs"), [(PPO, {"n_steps": 64, "n_epochs": 1}), (DQN, {"buffer_size": 500})])
 def test_images_under_vec_normalize_reach_the_critic_raw(algorithm, kwargs):
     env = VecNormalize(VecTransposeImage(make_vec_env(catch.ENV_ID, 4, seed=0)), clip_obs=1e3)

@@ -10,12 +10,11 @@ from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_neural_td import A2C, PPO, NeuralTDCallback, NeuralTDPolicy, contrib
-from tests.toys import UNIT, guess, same, steady
+from tests.toys import PICTURE, UNIT, Extractor, guess, same, steady
 
 QUICK = {"n_steps": 32, "batch_size": 64, "n_epochs": 2, "seed": 0}
 THREE = spaces.Discrete(3)
@@ -148,15 +147,6 @@ def test_the_critic_reads_chosen_keys():
     assert values(model, model.env.reset()) == pytest.approx(100, rel=1e-3)
 
 
-class Extractor(BaseFeaturesExtractor):
-    def __init__(self, observation_space):
-        super().__init__(observation_space, 3)
-        self.linear = th.nn.Linear(1, 3)
-
-    def forward(self, observations):
-        return self.linear(observations)
-
-
 class Custom(ActorCriticPolicy):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs, features_extractor_class=Extractor)
@@ -169,6 +159,23 @@ def test_a_custom_policy_and_extractor_keep_working(tmp_path):
     assert not th.equal(before, model.policy.features_extractor.linear.weight)
     assert PPO.load(tmp_path / "model").critic.predict([110]) == model.critic.predict([110]) != 0
     assert pickle.loads(pickle.dumps(model.policy)).critic.predict([110]) == model.critic.predict([110])
+
+
+@pytest.mark.parametrize("algorithm", [A2C, PPO])
+@pytest.mark.parametrize(("space", "share", "kept"), [(PICTURE, True, True), (PICTURE, False, False), (UNIT, True, False)])
+def test_the_value_loss_trains_only_the_shared_features_of_images(algorithm, space, share, kept, tmp_path):
+    def train(vf_coef):
+        kwargs = {"features_extractor_class": Extractor, "share_features_extractor": share}
+        env = steady(4, observation_space=space)
+        return algorithm("MlpPolicy", env, n_steps=32, vf_coef=vf_coef, policy_kwargs=kwargs, seed=0).learn(128)
+
+    model = train(0.5)
+    assert same(model.policy.features_extractor.state_dict(), train(0).policy.features_extractor.state_dict()) != kept
+    model.policy.save(tmp_path / "policy")
+    assert same(type(model.policy).load(tmp_path / "policy").state_dict(), model.policy.state_dict())
+    obs = th.as_tensor(space.sample()[None])
+    model.policy.set_training_mode(False)
+    assert model.policy.evaluate_actions(obs, th.zeros(1, 1))[0] == model.policy.predict_values(obs)  # the critic's
 
 
 def test_the_callback_route_gives_the_same_weights():

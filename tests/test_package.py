@@ -11,9 +11,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
+from stable_baselines3.common.save_util import load_from_zip_file
 
 import sb3_neural_td
 from sb3_neural_td import DQN, PPO, NeuralTDCritic
+from tests.toys import PICTURE, steady
 
 PACKAGE, FIXTURES = Path(sb3_neural_td.__file__).parent, Path(__file__).parent / "fixtures"
 LAYERS = {"core": 0, "data": 1, "stream": 2, "critic": 3, "paper": 3, "algorithms": 4, "evaluation": 5, "contrib": 5, "cli": 6}
@@ -81,6 +83,19 @@ def test_a_dqn_of_format_1_gets_a_twin_and_learns_on():
         model.learn(1000, reset_num_timesteps=False).critic.action_values(expected["observations"]).mean() > before[0].mean()
     )
     assert sb3_neural_td.evaluate(FIXTURES / "format_1_dqn.zip", "CartPole-v1", n_steps=500, seed=0).value > 5
+
+
+@needs_numpy_2
+def test_a_model_of_format_1_on_images_gets_a_value_head_and_learns_on():
+    path, image = FIXTURES / "format_1_images.zip", np.arange(0, 256, 4, dtype=np.uint8).reshape(1, 8, 8)
+    model, saved = PPO.load(path, steady(4, observation_space=PICTURE)), load_from_zip_file(path)[1]
+    assert model.critic.predict(image) == pytest.approx(-7.04545, rel=1e-4)
+    assert model.predict(image, deterministic=True)[0] == pytest.approx(0.00613878, rel=1e-4)
+    actor = [weights for name, weights in model.policy.named_parameters() if "value_net" not in name]
+    for weights, moments in zip(actor, saved["policy.optimizer"]["state"].values(), strict=True):
+        assert th.equal(model.policy.optimizer.state[weights]["exp_avg"], moments["exp_avg"])
+    head = model.policy.value_net.weight.clone()
+    assert not th.equal(model.learn(128).policy.value_net.weight, head)
 
 
 @needs_numpy_2

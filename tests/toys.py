@@ -2,10 +2,12 @@
 
 import gymnasium as gym
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
-UNIT = spaces.Box(-1, 1, (1,))
+UNIT, PICTURE = spaces.Box(-1, 1, (1,)), spaces.Box(0, 255, (1, 8, 8), np.uint8)
 
 
 class Steady(gym.Env):
@@ -44,6 +46,15 @@ class Guess(gym.Env):
     def step(self, action):
         a = float(np.sum(action)) - isinstance(self.action_space, spaces.Discrete)
         return np.float32([100]), self.scale * (self.s - (a - self.s) ** 2), True, False, {}
+
+
+class Extractor(BaseFeaturesExtractor):
+    def __init__(self, observation_space):
+        super().__init__(observation_space, 3)
+        self.linear = th.nn.Linear(spaces.flatdim(observation_space), 3)
+
+    def forward(self, observations):
+        return self.linear(observations.flatten(1))
 
 
 def steady(n_envs=2, limit=10, **kwargs):

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import stable_baselines3 as sb3
@@ -80,4 +81,12 @@ class PPO(OnPolicyMixin, sb3.PPO):
 class A2C(OnPolicyMixin, sb3.A2C):
     """SB3's A2C with a Neural TD critic. It takes the stock arguments."""
 
+    policy: Any
     default_gae_lambda = 1.0
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        critic = self.critic
+        if critic.encoder.images and "updates_per_step" not in self.policy.critic_options:
+            # Its actor moves after every few steps, and would chase the errors of a critic that lags.
+            critic.options = critic.learner.options = replace(critic.options, updates_per_step=4)

@@ -11,7 +11,7 @@ from torch import nn
 
 from sb3_neural_td.algorithms.base import WithCritic
 from sb3_neural_td.data.arrays import tree_map
-from sb3_neural_td.data.spaces import arrange
+from sb3_neural_td.data.spaces import arrange, is_image, subspaces
 
 #: Fixed quantiles of π over which a Q critic is averaged, where the actions cannot be listed
 N_QUANTILES = 8
@@ -28,11 +28,16 @@ class ActorCriticMixin(WithCritic):
     """
     Replaces the value network of an ``ActorCriticPolicy``. The actor starts exactly as the stock one does.
 
+    If that network shares the features of images with the actor, it stays, but only for SB3's value loss. On the
+    policy gradient alone, a CNN's features grow until the policy stops exploring.
+
     :param critic_type: "V" learns V(s). "Q" learns the paper's Q(s, a), and V is its expectation under the policy.
     """
 
     quantiles: th.Tensor
     optimizer: Any
+    share_features_extractor: bool
+    vf_features_extractor: Any
     value_net: Any
     #: The mini-batch of the rollout buffer that SB3 is training on
     batch: Any = None
@@ -41,11 +46,17 @@ class ActorCriticMixin(WithCritic):
         if critic_type not in ("V", "Q"):
             raise ValueError(f'critic_type must be "V" or "Q", got {critic_type!r}')
         super().__init__(*args, **kwargs)
-        self.critic_type, self.value_net = critic_type, _NoValues()
-        if type(self.mlp_extractor) is MlpExtractor:
-            self.mlp_extractor.value_net = nn.Sequential()
-            self.share_features_extractor, self.vf_features_extractor = True, self.features_extractor
+        self.critic_type = critic_type
+        has_images = any(map(is_image, subspaces(self.observation_space)))
+        self.learns_pixels = has_images and bool(list(self.features_extractor.parameters()))
+        self.keeps_head = self.learns_pixels and self.share_features_extractor
+        if not self.keeps_head:
+            self.value_net = _NoValues()
+            if type(self.mlp_extractor) is MlpExtractor:
+                self.mlp_extractor.value_net = nn.Sequential()
+                self.share_features_extractor, self.vf_features_extractor = True, self.features_extractor
         self.optimizer = self.new_optimizer(self, self.optimizer.param_groups[0]["lr"])
+        self.optimizer.register_load_state_dict_pre_hook(self._admit_head)
         self.critic = self.new_critic(self.action_space if critic_type == "Q" else None)
         size, generator = spaces.flatdim(self.action_space), th.Generator().manual_seed(0)
         ranks = th.rand(N_QUANTILES, size, generator=generator).argsort(0)  # a Latin hypercube
@@ -60,8 +71,28 @@ class ActorCriticMixin(WithCritic):
             raise AttributeError("RecurrentPPO is not supported: the Neural TD critic cannot see a hidden state")
         return super().__getattr__(name)
 
+    def _in_head(self, name: str) -> bool:
+        """Whether a weight is one of the stock value network's, which format 1 never kept."""
+        plain = type(self.mlp_extractor) is MlpExtractor
+        return name.startswith("value_net.") or (plain and name.startswith("mlp_extractor.value_net."))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        if state.get(f"{prefix}critic._extra_state", [None])[0] == 1:
+            state.update({prefix + name: part for name, part in self.state_dict().items() if self._in_head(name)})
+        super()._load_from_state_dict(state, prefix, *args)
+
+    def _admit_head(self, _: Any, saved: dict[str, Any]) -> dict[str, Any]:
+        """Renumber an optimizer's state of format 1."""
+        names, (group, *others) = [name for name, _ in self.named_parameters()], saved["param_groups"]
+        places = [i for i, name in enumerate(names) if not self._in_head(name)]
+        if others or len(group["params"]) != len(places):
+            return saved
+        state = {places[i]: moments for i, moments in saved["state"].items()}
+        return {"state": state, "param_groups": [group | {"params": list(range(len(names)))}]}
+
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | {"critic_type": self.critic_type}
+        apart = {"share_features_extractor": False} if self.learns_pixels and not self.keeps_head else {}  # SB3 forgets it
+        return super()._get_constructor_parameters() | {"critic_type": self.critic_type} | apart
 
     def set_training_mode(self, mode: bool) -> None:
         unfed, self.unfed, self.defer_values = self.unfed, 0, False
@@ -81,8 +112,8 @@ class ActorCriticMixin(WithCritic):
         return actions, self.state_values(obs), log_prob
 
     def evaluate_actions(self, obs: Any, *args: Any, **kwargs: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor | None]:
-        _, log_prob, entropy = super().evaluate_actions(obs, *args, **kwargs)
-        return self.state_values(obs), log_prob, entropy
+        values, log_prob, entropy = super().evaluate_actions(obs, *args, **kwargs)
+        return values if self.keeps_head and self.training else self.state_values(obs), log_prob, entropy
 
     def predict_values(self, obs: Any) -> th.Tensor:
         """V(s), shape (n, 1), for observations and in the reward units that the algorithm sees."""
