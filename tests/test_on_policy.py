@@ -1,5 +1,6 @@
 import copy
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -161,7 +162,7 @@ def test_a_custom_policy_and_extractor_keep_working(tmp_path):
     assert pickle.loads(pickle.dumps(model.policy)).critic.predict([110]) == model.critic.predict([110])
 
 
-@pytest.mark.parametrize("algorithm", [A2C, PPO])
+@pytest.mark.parametrize("algorithm", [A2C, PPO, partial(PPO, clip_range_vf=0.01)])
 @pytest.mark.parametrize(("space", "share", "kept"), [(PICTURE, True, True), (PICTURE, False, False), (UNIT, True, False)])
 def test_the_value_loss_trains_only_the_shared_features_of_images(algorithm, space, share, kept, tmp_path):
     def train(vf_coef):
@@ -174,8 +175,16 @@ def test_the_value_loss_trains_only_the_shared_features_of_images(algorithm, spa
     model.policy.save(tmp_path / "policy")
     assert same(type(model.policy).load(tmp_path / "policy").state_dict(), model.policy.state_dict())
     obs = th.as_tensor(space.sample()[None])
-    model.policy.set_training_mode(False)
     assert model.policy.evaluate_actions(obs, th.zeros(1, 1))[0] == model.policy.predict_values(obs)  # the critic's
+
+
+@pytest.mark.parametrize("space", [PICTURE, UNIT])
+def test_a_stock_actor_with_its_own_extractor_keeps_it(space, tmp_path):
+    kwargs = {"features_extractor_class": Extractor, "share_features_extractor": False}
+    stock = sb3.PPO("MlpPolicy", steady(observation_space=space), policy_kwargs=kwargs)
+    stock.save(tmp_path / "stock")
+    loaded = PPO.load(tmp_path / "stock")
+    assert same(loaded.policy.pi_features_extractor.state_dict(), stock.policy.pi_features_extractor.state_dict())
 
 
 def test_the_callback_route_gives_the_same_weights():

@@ -133,6 +133,8 @@ class NeuralTDAlgorithm(Mixin):
         if exact_match and (missing := actor - parameters["policy"].keys()):
             raise ValueError(f"The parameters lack {sorted(missing)}")
         kept = {name: part for name, part in parameters.items() if name in ("policy", "actor.optimizer", "ent_coef_optimizer")}
+        # Our policy has one extractor under two names, and the stock value network's would overwrite the actor's.
+        kept["policy"] = {name: part for name, part in kept["policy"].items() if not name.startswith("vf_features_extractor.")}
         return super().set_parameters(kept, False, device)
 
     @classmethod

@@ -82,6 +82,9 @@ class NeuralTDCallback(BaseCallback):
 
     def _on_training_start(self) -> None:
         self._step_back()
+        self.policy.trains_head = self.policy.keeps_head
+        if self.policy.keeps_head and hasattr(self.model, "clip_range_vf"):
+            self.model.clip_range_vf = None  # clipped around the critic's values, the stock network would get no gradient
 
     def _on_rollout_start(self) -> None:
         self.buffer.reset()
@@ -135,7 +138,7 @@ class NeuralTDCallback(BaseCallback):
 
     def _on_training_end(self) -> None:
         self._step_back()
-        self.policy.defer_values = False
+        self.policy.defer_values = self.policy.trains_head = False
         if len(self.buffer):  # stopped in mid-rollout, where SB3 would resume from the observation before the last
             self.model._last_obs, self.model._last_episode_starts = self.locals["new_obs"], self.locals["dones"]
 

@@ -41,6 +41,8 @@ class ActorCriticMixin(WithCritic):
     value_net: Any
     #: The mini-batch of the rollout buffer that SB3 is training on
     batch: Any = None
+    #: Set by the callback during ``learn``, so that SB3's value loss is that of a stock value network that was kept
+    trains_head = False
 
     def __init__(self, *args: Any, critic_type: str = "V", **kwargs: Any) -> None:
         if critic_type not in ("V", "Q"):
@@ -113,7 +115,7 @@ class ActorCriticMixin(WithCritic):
 
     def evaluate_actions(self, obs: Any, *args: Any, **kwargs: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor | None]:
         values, log_prob, entropy = super().evaluate_actions(obs, *args, **kwargs)
-        return values if self.keeps_head and self.training else self.state_values(obs), log_prob, entropy
+        return values if self.trains_head and self.training else self.state_values(obs), log_prob, entropy
 
     def predict_values(self, obs: Any) -> th.Tensor:
         """V(s), shape (n, 1), for observations and in the reward units that the algorithm sees."""
