@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor
 from torch import nn
 
 from sb3_neural_td.core.fitting import Fit
@@ -85,6 +85,8 @@ class NeuralTDCritic(nn.Module):
         self.encoder = Encoder(self.observation_space, action_space, self.options.fourier_features, generator)
         if features_extractor_class is not SmallCNN and not self.encoder.images:
             raise ValueError(f"The critic's features_extractor_class is for images, and {self.observation_space} has none")
+        if features_extractor_class is CombinedExtractor:
+            raise ValueError("The critic's features_extractor_class reads one image, as NatureCNN does, and not a Dict")
         extractors: tuple[Any, ...] = ()
         if self.encoder.images:
             with seeded(seed):

@@ -9,7 +9,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor
 from torch import nn
 
 from sb3_neural_td import NeuralTDCritic, Transitions, collect
@@ -195,6 +195,11 @@ def test_float_images_that_grow_brighter_get_a_new_scale():
     for pixels in (0.0 * images, *[1.0 * images] * 4):
         critic.update(one_step(pixels, places))
     assert critic.encoder.ranges.tolist() == [255] and relative_error(critic.predict(images), places) < 0.6
+
+
+def test_an_extractor_of_dicts_is_refused():
+    with pytest.raises(ValueError, match="reads one image"):
+        NeuralTDCritic(spaces.Dict(image=IMAGE), features_extractor_class=CombinedExtractor)
 
 
 def test_an_image_critic_of_format_1_loads():

@@ -70,6 +70,12 @@ def test_resume_in_a_new_process(tmp_path):
     assert list(map(float, output.split())) == [model.critic.predict([0, 0, 0, 0]).item(), 192]
 
 
+@pytest.mark.parametrize("algorithm", [PPO, DQN, SAC])
+def test_a_misplaced_option_is_pointed_to_critic_kwargs(algorithm):
+    with pytest.raises(TypeError, match="radius is an option of the critic"):
+        make(algorithm, radius=10)
+
+
 def test_a_failed_save_leaves_the_old_file(tmp_path):
     model = make(PPO)
     model.save(tmp_path / "model")

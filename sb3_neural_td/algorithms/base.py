@@ -12,6 +12,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import load_from_zip_file
 
 from sb3_neural_td.algorithms.units import Units
+from sb3_neural_td.core.options import Options
 from sb3_neural_td.critic import NeuralTDCritic
 from sb3_neural_td.data.encoder import is_categorical
 from sb3_neural_td.data.files import atomic_write
@@ -34,7 +35,12 @@ class WithCritic(Mixin):
         self.critic_options = dict(critic_kwargs or {})
         if "gamma" in self.critic_options:
             raise ValueError("The critic uses the algorithm's gamma: pass it there, not in critic_kwargs")
-        super().__init__(*args, **kwargs)
+        try:
+            super().__init__(*args, **kwargs)
+        except TypeError as error:  # only now, because a user's own policy may take a width or a depth
+            if named := [name for name in Options.__dataclass_fields__ if name in kwargs and repr(name) in str(error)]:
+                raise TypeError(f"{named[0]} is an option of the critic: put it in policy_kwargs' critic_kwargs") from error
+            raise
         for space in [*subspaces(self.observation_space), self.action_space]:
             if is_categorical(space) and categories(space)[0].any():
                 raise ValueError(f"SB3 ignores the start of {space}: wrap the env so that the space starts at 0")
