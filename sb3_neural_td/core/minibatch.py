@@ -13,6 +13,8 @@ from sb3_neural_td.core.problem import Inputs, Problem
 
 #: ``functional_call`` swaps weights into a module and out again, which two threads must not do at once
 _SWAPPING = threading.Lock()
+#: About the pixels in one pass without gradients. More would leave the cache, and be paged in afresh each time.
+PIXELS = 2**19
 
 
 class DeepNetwork(Network):
@@ -92,7 +94,8 @@ class DeepNetwork(Network):
 
     @th.no_grad()
     def outputs(self, inputs: Inputs, rows: np.ndarray, weights: th.Tensor | None = None) -> np.ndarray:
-        size = 256 if inputs.images else 1024
+        n_pixels = sum(stack[:1].size for stack in inputs.images)
+        size = min(max(PIXELS // n_pixels, 16), 256) if n_pixels else 1024
         parts = [self(self._gather(inputs, rows[at : at + size]), weights) for at in range(0, len(rows), size)]
         return th.cat(parts).cpu().numpy()
 
@@ -138,7 +141,8 @@ class DeepNetwork(Network):
 
 
 def _pixels(images: th.Tensor, largest: th.Tensor) -> th.Tensor:
-    return images.float() / th.where(largest > 0, largest, 255.0 if images.dtype == th.uint8 else 1.0)
+    divisor = th.where(largest > 0, largest, 255.0 if images.dtype == th.uint8 else 1.0)
+    return images.to(th.float32, copy=True).div_(divisor)
 
 
 def _extract(extractor: nn.Module, weights: dict[str, th.Tensor], pixels: th.Tensor) -> th.Tensor:
