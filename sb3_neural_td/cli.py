@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 import gymnasium as gym
 
-from sb3_neural_td.data.extras import naming_extras
-from sb3_neural_td.data.spaces import is_image
+from sb3_neural_td.encoding.spaces import is_image
 from sb3_neural_td.evaluation import Comparison, Evaluation, compare, evaluate
+from sb3_neural_td.extras import naming_extras
 
 PROGRAM = "sb3-neural-td"
 WARNING = "SB3's zip and pickle files can run code when they are loaded: use only files that you trust."

@@ -6,7 +6,7 @@ from stable_baselines3.common.policies import BasePolicy
 
 from sb3_neural_td.algorithms.on_policy import OnPolicyMixin
 from sb3_neural_td.algorithms.policies import ActorCriticMixin
-from sb3_neural_td.data.extras import naming_extras
+from sb3_neural_td.extras import naming_extras
 
 with naming_extras():
     import sb3_contrib

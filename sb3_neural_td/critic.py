@@ -17,21 +17,21 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor
 from torch import nn
 
-from sb3_neural_td.core.fitting import Fit
+from sb3_neural_td.acting.normalization import trained_normalizer
+from sb3_neural_td.acting.policies import BatchPolicy, seeded
 from sb3_neural_td.core.learner import Learner, Report
 from sb3_neural_td.core.options import Options, checked, make_network
 from sb3_neural_td.core.problem import Inputs, lambda_returns
-from sb3_neural_td.data.arrays import extremes, leaves, take
-from sb3_neural_td.data.encoder import Encoder, count_numbers
-from sb3_neural_td.data.extractor import SmallCNN
-from sb3_neural_td.data.files import FORMAT_VERSION, atomic_write, check_version, reading
-from sb3_neural_td.data.normalization import trained_normalizer
-from sb3_neural_td.data.policies import BatchPolicy, seeded
-from sb3_neural_td.data.samples import Samples, too_large
-from sb3_neural_td.data.spaces import SIMPLE, arrange, describe, is_image, read, rebuild, subspaces
-from sb3_neural_td.data.table import Rows, check_rows, tabulate
 from sb3_neural_td.data.transitions import Transitions
-from sb3_neural_td.stream import Stream
+from sb3_neural_td.encoding.arrays import extremes, leaves, take
+from sb3_neural_td.encoding.encoder import Encoder, count_numbers
+from sb3_neural_td.encoding.extractor import SmallCNN
+from sb3_neural_td.encoding.spaces import SIMPLE, arrange, describe, is_image, read, rebuild, subspaces
+from sb3_neural_td.storage.files import FORMAT_VERSION, atomic_write, check_version, reading
+from sb3_neural_td.training.fixed import Fit
+from sb3_neural_td.training.rows import Rows, check_rows, tabulate
+from sb3_neural_td.training.samples import Samples, too_large
+from sb3_neural_td.training.stream import Stream
 
 
 class NeuralTDCritic(nn.Module):
@@ -98,6 +98,26 @@ class NeuralTDCritic(nn.Module):
         sizes = (self.encoder.n_inputs + n_features, self.encoder.n_active + n_features)
         self.learner = Learner(make_network(self.options, *sizes, extractors, generator), self.options, seed)
         self.stream = Stream(self.encoder, self.learner)
+
+    @property
+    def n_updates(self) -> int:
+        """The rows trained on since the last ``fit`` began, repeats counted."""
+        return self.learner.n_updates
+
+    @property
+    def value_scale(self) -> float:
+        """The spread of the values, in reward units."""
+        return self.learner.scale
+
+    @property
+    def device(self) -> th.device:
+        """Where the weights are."""
+        return self.learner.network.average.device
+
+    @property
+    def reads_images(self) -> bool:
+        """Whether a part of the observation is an image."""
+        return bool(self.encoder.images)
 
     def train(self, mode: bool = True) -> "NeuralTDCritic":
         """The critic is the same in both modes. SB3 switches at every step, so its parts are not visited."""

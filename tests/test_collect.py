@@ -15,7 +15,7 @@ from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormalize
 
 from sb3_neural_td import SarsaBuffer, collect
-from sb3_neural_td.data.buffer import BLOCK
+from sb3_neural_td.acting.buffer import BLOCK
 from tests.envs import ACTION_SPACES, LINE, OBSERVATION_SPACES, PLANE, TWO, Logged, Masked, assert_matches_log, small_critic
 
 KINDS = ["env", *(mode.value for mode in AutoresetMode), "VecEnv", "VecNormalize"]

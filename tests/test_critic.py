@@ -14,7 +14,7 @@ from torch import nn
 
 from sb3_neural_td import NeuralTDCritic, Transitions, collect
 from sb3_neural_td.core import learner
-from sb3_neural_td.data.arrays import as_tree, tree_map
+from sb3_neural_td.encoding.arrays import as_tree, tree_map
 from tests.envs import (
     ACTION_SPACES,
     IMAGE,

@@ -12,7 +12,7 @@ from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_neural_td import NeuralTDCritic, Transitions, collect
-from sb3_neural_td.data.arrays import named_leaves
+from sb3_neural_td.encoding.arrays import named_leaves
 from tests.envs import (
     ACTION_SPACES,
     IMAGE,

@@ -16,7 +16,7 @@ import pytest
 import torch as th
 
 from sb3_neural_td import NeuralTDCritic, Transitions
-from sb3_neural_td.data.encoder import Encoder
+from sb3_neural_td.encoding.encoder import Encoder
 from tests.envs import IMAGE, PLANE, assert_same_state, decay, decay_values, one_step, relative_error, small_critic
 
 DATA = Transitions(**decay(250))

@@ -18,7 +18,23 @@ from sb3_neural_td import DQN, PPO, NeuralTDCritic
 from tests.toys import PICTURE, steady
 
 PACKAGE, FIXTURES = Path(sb3_neural_td.__file__).parent, Path(__file__).parent / "fixtures"
-LAYERS = {"core": 0, "data": 1, "stream": 2, "critic": 3, "paper": 3, "algorithms": 4, "evaluation": 5, "contrib": 5, "cli": 6}
+LAYERS = {
+    "defaults": -1,
+    "extras": 0,
+    "core": 0,
+    "storage": 1,
+    "encoding": 1,
+    "data": 2,
+    "acting": 3,
+    "training": 3,
+    "critic": 4,
+    "paper": 4,
+    "trainer": 5,
+    "algorithms": 6,
+    "evaluation": 7,
+    "contrib": 7,
+    "cli": 8,
+}
 needs_numpy_2 = pytest.mark.skipif(np.__version__ < "2", reason="SB3 pickled NumPy 2 arrays into the zips")
 
 IMPORT = """

@@ -7,7 +7,7 @@ import pytest
 from gymnasium import spaces
 
 from sb3_neural_td import Transitions
-from sb3_neural_td.data import samples
+from sb3_neural_td.training import samples
 from tests.envs import decay, decay_values, one_step, relative_error, small_critic
 
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from sb3_neural_td import NeuralTDCritic, Transitions, stream
+from sb3_neural_td import NeuralTDCritic, Transitions
+from sb3_neural_td.training import stream
 from tests.envs import LINE, assert_same_state, decay, decay_values, one_step, relative_error, small_critic
 
 GRID = np.linspace(-0.9, 0.9, 50)

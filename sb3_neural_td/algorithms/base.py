@@ -14,9 +14,9 @@ from stable_baselines3.common.save_util import load_from_zip_file
 from sb3_neural_td.algorithms.units import Units
 from sb3_neural_td.core.options import Options
 from sb3_neural_td.critic import NeuralTDCritic
-from sb3_neural_td.data.encoder import is_categorical
-from sb3_neural_td.data.files import atomic_write
-from sb3_neural_td.data.spaces import categories, subspaces
+from sb3_neural_td.encoding.encoder import is_categorical
+from sb3_neural_td.encoding.spaces import categories, subspaces
+from sb3_neural_td.storage.files import atomic_write
 
 #: The base of a mixin, whose other attributes come from the SB3 class that it is mixed with
 Mixin: Any = object

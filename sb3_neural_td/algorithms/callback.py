@@ -10,13 +10,13 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import obs_as_tensor
 
+from sb3_neural_td.acting.buffer import SarsaBuffer
+from sb3_neural_td.acting.normalization import can_undo, find_normalizer
+from sb3_neural_td.acting.policies import BatchPolicy, refuse_recurrent
 from sb3_neural_td.algorithms.policies import ActorCriticMixin
 from sb3_neural_td.core.learner import Report
-from sb3_neural_td.data.arrays import concatenate, n_rows, take
-from sb3_neural_td.data.buffer import SarsaBuffer
-from sb3_neural_td.data.normalization import can_undo, find_normalizer
-from sb3_neural_td.data.policies import BatchPolicy, refuse_recurrent
 from sb3_neural_td.data.transitions import Transitions
+from sb3_neural_td.encoding.arrays import concatenate, n_rows, take
 
 
 def log_report(logger: Logger, report: Report, n_updates: int) -> None:

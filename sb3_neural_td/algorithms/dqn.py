@@ -11,7 +11,7 @@ from stable_baselines3.dqn import policies as stock
 from sb3_neural_td.algorithms.off_policy import GREEDY_STEP, OffPolicyMixin, ReplayPolicy
 from sb3_neural_td.core.kernel import backups
 from sb3_neural_td.core.options import checked
-from sb3_neural_td.data.arrays import tree_map
+from sb3_neural_td.encoding.arrays import tree_map
 
 
 class QScores(th.nn.Module):

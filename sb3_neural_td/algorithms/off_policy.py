@@ -9,8 +9,8 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
 from sb3_neural_td.algorithms.base import NeuralTDAlgorithm, WithCritic
 from sb3_neural_td.algorithms.callback import log_report
-from sb3_neural_td.data.arrays import as_array, check_finite, extremes, named_leaves
-from sb3_neural_td.data.spaces import arrange
+from sb3_neural_td.encoding.arrays import as_array, check_finite, extremes, named_leaves
+from sb3_neural_td.encoding.spaces import arrange
 
 #: Replay rows backed up at a time
 BATCH = 1024

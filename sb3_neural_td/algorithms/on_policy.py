@@ -9,11 +9,11 @@ import stable_baselines3 as sb3
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 
+from sb3_neural_td.acting.collect import collect
 from sb3_neural_td.algorithms.base import NeuralTDAlgorithm
 from sb3_neural_td.algorithms.callback import NeuralTDCallback, feeds_critic
 from sb3_neural_td.algorithms.policies import ActorCriticMixin, NeuralTDCnnPolicy, NeuralTDMultiInputPolicy, NeuralTDPolicy
 from sb3_neural_td.core.learner import Report
-from sb3_neural_td.data.collect import collect
 
 
 class OnPolicyMixin(NeuralTDAlgorithm):

@@ -10,8 +10,8 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, MlpExtracto
 from torch import nn
 
 from sb3_neural_td.algorithms.base import WithCritic
-from sb3_neural_td.data.arrays import tree_map
-from sb3_neural_td.data.spaces import arrange, is_image, subspaces
+from sb3_neural_td.encoding.arrays import tree_map
+from sb3_neural_td.encoding.spaces import arrange, is_image, subspaces
 
 #: Fixed quantiles of π over which a Q critic is averaged, where the actions cannot be listed
 N_QUANTILES = 8

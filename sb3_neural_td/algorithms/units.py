@@ -8,7 +8,7 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
-from sb3_neural_td.data.normalization import can_undo, find_normalizer
+from sb3_neural_td.acting.normalization import can_undo, find_normalizer
 
 
 class Units(nn.Module):

@@ -1,1 +1,1 @@
-"""Transitions, where they come from, and how they become network inputs."""
+"""Transitions, and the logs that they are read from."""

@@ -13,10 +13,10 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_neural_td.data.arrays import concatenate, take, tree_map
-from sb3_neural_td.data.extras import naming_extras
-from sb3_neural_td.data.files import reading
 from sb3_neural_td.data.transitions import Transitions
+from sb3_neural_td.encoding.arrays import concatenate, take, tree_map
+from sb3_neural_td.extras import naming_extras
+from sb3_neural_td.storage.files import reading
 
 MINARI_ID = re.compile(r"[\w/-]+-v\d+")
 

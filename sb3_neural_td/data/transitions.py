@@ -10,9 +10,9 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 
-from sb3_neural_td.data import arrays
-from sb3_neural_td.data.arrays import Parts, as_column, as_flags, as_tree, named_leaves, refuse_rows, take, tree_map
-from sb3_neural_td.data.files import FORMAT_VERSION, atomic_write, check_version, reading
+from sb3_neural_td.encoding import arrays
+from sb3_neural_td.encoding.arrays import Parts, as_column, as_flags, as_tree, named_leaves, refuse_rows, take, tree_map
+from sb3_neural_td.storage.files import FORMAT_VERSION, atomic_write, check_version, reading
 
 _TREES = ("observations", "next_observations", "actions", "next_actions", "next_probabilities")
 

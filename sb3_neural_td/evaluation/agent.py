@@ -15,11 +15,11 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_neural_td.data.arrays import n_rows, take
-from sb3_neural_td.data.extras import naming_extras
-from sb3_neural_td.data.files import reading
-from sb3_neural_td.data.policies import BatchPolicy, refuse_recurrent, seeded
-from sb3_neural_td.data.spaces import is_image
+from sb3_neural_td.acting.policies import BatchPolicy, refuse_recurrent, seeded
+from sb3_neural_td.encoding.arrays import n_rows, take
+from sb3_neural_td.encoding.spaces import is_image
+from sb3_neural_td.extras import naming_extras
+from sb3_neural_td.storage.files import reading
 
 #: What a model needs only for training. Much of it is large or cannot be sent to another process.
 _TRAINING_STATE = ("env", "_vec_normalize_env", "_logger", "replay_buffer", "rollout_buffer")

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_neural_td.data.arrays import concatenate, take
-from sb3_neural_td.data.collect import Runner
+from sb3_neural_td.acting.collect import Runner
 from sb3_neural_td.data.transitions import Transitions
+from sb3_neural_td.encoding.arrays import concatenate, take
 
 #: An episode is cut once γ^t is below this, which is how envs that never end are handled
 NEGLIGIBLE = 1e-4

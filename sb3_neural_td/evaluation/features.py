@@ -8,8 +8,8 @@ from scipy import sparse
 
 from sb3_neural_td.core.network import first_layer
 from sb3_neural_td.critic import NeuralTDCritic
-from sb3_neural_td.data.arrays import take
-from sb3_neural_td.data.spaces import arrange, categories
+from sb3_neural_td.encoding.arrays import take
+from sb3_neural_td.encoding.spaces import arrange, categories
 from sb3_neural_td.evaluation.agent import chunks
 
 N_FEATURES = 256

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sb3_neural_td.acting.policies import BatchPolicy
 from sb3_neural_td.critic import NeuralTDCritic
-from sb3_neural_td.data.arrays import extremes, leaves, n_rows, take, tree_map
 from sb3_neural_td.data.logs import Logs, infer_space
-from sb3_neural_td.data.policies import BatchPolicy
-from sb3_neural_td.data.spaces import read
 from sb3_neural_td.data.transitions import Transitions
+from sb3_neural_td.encoding.arrays import extremes, leaves, n_rows, take, tree_map
+from sb3_neural_td.encoding.spaces import read
 from sb3_neural_td.evaluation.agent import Agent, expectation, is_random
 from sb3_neural_td.evaluation.features import Features
 from sb3_neural_td.evaluation.result import Evaluation, Settings, progress

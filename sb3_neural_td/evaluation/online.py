@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
+from sb3_neural_td.acting.collect import Runner, running
+from sb3_neural_td.acting.normalization import find_normalizer
+from sb3_neural_td.acting.policies import BatchPolicy
 from sb3_neural_td.core.problem import lambda_returns
 from sb3_neural_td.critic import NeuralTDCritic
-from sb3_neural_td.data.arrays import n_rows, take
-from sb3_neural_td.data.collect import Runner, running
-from sb3_neural_td.data.normalization import find_normalizer
-from sb3_neural_td.data.policies import BatchPolicy
+from sb3_neural_td.encoding.arrays import n_rows, take
 from sb3_neural_td.evaluation.agent import Agent, expectation, is_random
 from sb3_neural_td.evaluation.episodes import Episodes, explore, join, random_action, run_episodes, sample_starts, seeded_copy
 from sb3_neural_td.evaluation.features import Features, Support

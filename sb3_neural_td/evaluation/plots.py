@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_neural_td.data.arrays import leaves, take
-from sb3_neural_td.data.extras import naming_extras
 from sb3_neural_td.data.transitions import Transitions
+from sb3_neural_td.encoding.arrays import leaves, take
 from sb3_neural_td.evaluation.statistics import Estimate
+from sb3_neural_td.extras import naming_extras
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

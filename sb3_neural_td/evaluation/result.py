@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from sb3_neural_td.acting.policies import BatchPolicy
 from sb3_neural_td.core.options import count
 from sb3_neural_td.critic import NeuralTDCritic
-from sb3_neural_td.data.arrays import as_array, n_rows
-from sb3_neural_td.data.policies import BatchPolicy
-from sb3_neural_td.data.spaces import read
 from sb3_neural_td.data.transitions import Transitions
+from sb3_neural_td.encoding.arrays import as_array, n_rows
+from sb3_neural_td.encoding.spaces import read
 from sb3_neural_td.evaluation import plots
 from sb3_neural_td.evaluation.agent import acting, expectation
 from sb3_neural_td.evaluation.statistics import Estimate

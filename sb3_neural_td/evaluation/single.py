@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sb3_neural_td.acting.normalization import find_normalizer
 from sb3_neural_td.core.options import checked, count
 from sb3_neural_td.data.logs import read_logs
-from sb3_neural_td.data.normalization import find_normalizer
 from sb3_neural_td.evaluation.agent import Agent, acting
 from sb3_neural_td.evaluation.offline import evaluate_offline
 from sb3_neural_td.evaluation.online import evaluate_online

@@ -12,8 +12,8 @@ from gymnasium import spaces
 
 from sb3_neural_td.core.problem import lambda_returns
 from sb3_neural_td.critic import NeuralTDCritic
-from sb3_neural_td.data.arrays import leaves, take
 from sb3_neural_td.data.transitions import Transitions
+from sb3_neural_td.encoding.arrays import leaves, take
 
 #: g is linear in at most so many mixtures of the observation, and in so many sines of it
 N_LINEAR, N_WAVES, FREQUENCY = 48, 32, 1.5

@@ -17,9 +17,9 @@ from gymnasium import spaces
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
-from sb3_neural_td.data.arrays import take
-from sb3_neural_td.data.policies import BatchPolicy
+from sb3_neural_td.acting.policies import BatchPolicy
 from sb3_neural_td.data.transitions import Transitions
+from sb3_neural_td.encoding.arrays import take
 from sb3_neural_td.evaluation.features import Features, Support, gram_of
 
 #: Rows on which coverage is measured

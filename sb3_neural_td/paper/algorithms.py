@@ -11,7 +11,7 @@ from sb3_neural_td.core.minibatch import DeepNetwork
 from sb3_neural_td.core.network import WideNetwork
 from sb3_neural_td.core.options import checked, count
 from sb3_neural_td.core.problem import Inputs, Problem
-from sb3_neural_td.data.arrays import LARGEST
+from sb3_neural_td.encoding.arrays import LARGEST
 from sb3_neural_td.paper.checks import as_discounts, as_order, as_radius, as_shaped, as_weights
 from sb3_neural_td.paper.finite import FiniteProblem
 

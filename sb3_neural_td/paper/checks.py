@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sb3_neural_td.core.options import checked
-from sb3_neural_td.data.arrays import as_array, as_column, check_finite, refuse_rows
+from sb3_neural_td.encoding.arrays import as_array, as_column, check_finite, refuse_rows
 
 
 def as_shaped(data: Any, name: str, *shape: int | str) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sb3_neural_td.core.options import checked
-from sb3_neural_td.data.arrays import refuse_rows
+from sb3_neural_td.encoding.arrays import refuse_rows
 from sb3_neural_td.paper.checks import as_radius, as_shaped, as_weights
 from sb3_neural_td.paper.model import gates, linearized_network, network
 

@@ -7,10 +7,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_neural_td.data.arrays import as_column, as_flags, concatenate, leaves, n_rows, take, tree_map
-from sb3_neural_td.data.policies import BatchPolicy
-from sb3_neural_td.data.spaces import read
+from sb3_neural_td.acting.policies import BatchPolicy
 from sb3_neural_td.data.transitions import Transitions, keep_equal
+from sb3_neural_td.encoding.arrays import as_column, as_flags, concatenate, leaves, n_rows, take, tree_map
+from sb3_neural_td.encoding.spaces import read
 
 #: Steps that are joined into one set of arrays. The arrays of a single step cost far more memory than their numbers.
 BLOCK = 256

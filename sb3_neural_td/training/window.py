@@ -3,8 +3,8 @@
 import numpy as np
 
 from sb3_neural_td.core.problem import Problem
-from sb3_neural_td.data.encoder import Encoder
-from sb3_neural_td.data.table import Rows
+from sb3_neural_td.encoding.encoder import Encoder
+from sb3_neural_td.training.rows import Rows
 
 #: A batch is linked to the one before it if that left at most this many episodes unfinished
 MAX_ENVS = 1024

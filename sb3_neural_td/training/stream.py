@@ -7,9 +7,9 @@ import numpy as np
 
 from sb3_neural_td.core.learner import Learner, Report, units_of
 from sb3_neural_td.core.problem import Problem
-from sb3_neural_td.data.encoder import Encoder
-from sb3_neural_td.data.table import Rows
-from sb3_neural_td.data.window import Window
+from sb3_neural_td.encoding.encoder import Encoder
+from sb3_neural_td.training.rows import Rows
+from sb3_neural_td.training.window import Window
 
 #: New rows for each renewal of the λ-returns
 ROUND = 320

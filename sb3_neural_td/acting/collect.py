@@ -10,13 +10,13 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_neural_td.acting.buffer import SarsaBuffer, describe_env
+from sb3_neural_td.acting.normalization import find_normalizer, raw_units, trained_normalizer
+from sb3_neural_td.acting.policies import BatchPolicy, seeded
 from sb3_neural_td.core.options import checked, count
-from sb3_neural_td.data.arrays import tree_map
-from sb3_neural_td.data.buffer import SarsaBuffer, describe_env
-from sb3_neural_td.data.normalization import find_normalizer, raw_units, trained_normalizer
-from sb3_neural_td.data.policies import BatchPolicy, seeded
-from sb3_neural_td.data.spaces import read
 from sb3_neural_td.data.transitions import Transitions
+from sb3_neural_td.encoding.arrays import tree_map
+from sb3_neural_td.encoding.spaces import read
 
 MAX_ENVS = 64
 

@@ -11,8 +11,8 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 
-from sb3_neural_td.data.arrays import concatenate, n_rows, take, tree_map
-from sb3_neural_td.data.spaces import read
+from sb3_neural_td.encoding.arrays import concatenate, n_rows, take, tree_map
+from sb3_neural_td.encoding.spaces import read
 
 #: Rows in one call of ``predict``
 BATCH = 1024

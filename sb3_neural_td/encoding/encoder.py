@@ -10,8 +10,8 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_neural_td.core.problem import Inputs
-from sb3_neural_td.data.arrays import extremes
-from sb3_neural_td.data.spaces import categories, is_image, subspaces
+from sb3_neural_td.encoding.arrays import extremes
+from sb3_neural_td.encoding.spaces import categories, is_image, subspaces
 
 MAX_INPUTS = 2**16
 #: Numbers in one table of encoded rows, at four bytes each

@@ -3,8 +3,8 @@
 import numpy as np
 
 from sb3_neural_td.core.problem import Problem
-from sb3_neural_td.data.encoder import MAX_TABLE, Encoder
-from sb3_neural_td.data.table import Rows, tabulate
+from sb3_neural_td.encoding.encoder import MAX_TABLE, Encoder
+from sb3_neural_td.training.rows import Rows, tabulate
 
 #: About the bytes of one sample, raw and encoded
 MAX_SAMPLE = 2**26

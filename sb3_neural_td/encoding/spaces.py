@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_neural_td.data.arrays import Parts, as_array, check_finite, named_leaves, refuse_rows, transpose
+from sb3_neural_td.encoding.arrays import Parts, as_array, check_finite, named_leaves, refuse_rows, transpose
 
 SIMPLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 

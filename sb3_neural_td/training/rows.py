@@ -10,10 +10,10 @@ from gymnasium import spaces
 
 from sb3_neural_td.core.options import checked
 from sb3_neural_td.core.problem import Problem
-from sb3_neural_td.data.arrays import check_finite, leaves
-from sb3_neural_td.data.encoder import Encoder
-from sb3_neural_td.data.spaces import read
 from sb3_neural_td.data.transitions import Transitions, keep_equal
+from sb3_neural_td.encoding.arrays import check_finite, leaves
+from sb3_neural_td.encoding.encoder import Encoder
+from sb3_neural_td.encoding.spaces import read
 
 BACKUPS = ("policy", "greedy", "soft")
 

@@ -1,0 +1,1 @@
+"""Running a policy: the one adapter, recording and collecting steps, and normalisers."""

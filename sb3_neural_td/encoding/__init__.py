@@ -1,0 +1,1 @@
+"""From spaces and the arrays that users hold to network inputs."""

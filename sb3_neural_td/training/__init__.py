@@ -1,0 +1,1 @@
+"""The schedules, which decide what rows the learner sees and when."""
