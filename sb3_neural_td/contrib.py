@@ -22,15 +22,15 @@ class MaskableMixin(ActorCriticMixin):
             raise ValueError('MaskablePPO needs critic_type="V": it asks for values without the masks that averaging Q needs')
 
 
-class NeuralTDMaskablePolicy(MaskableMixin, maskable.MaskableActorCriticPolicy):
+class NeuralTDMaskablePolicy(MaskableMixin, maskable.MaskableActorCriticPolicy):  # type: ignore[misc]
     """``MaskableActorCriticPolicy`` with a Neural TD critic."""
 
 
-class NeuralTDMaskableCnnPolicy(MaskableMixin, maskable.MaskableActorCriticCnnPolicy):
+class NeuralTDMaskableCnnPolicy(MaskableMixin, maskable.MaskableActorCriticCnnPolicy):  # type: ignore[misc]
     """``MaskableActorCriticCnnPolicy`` with a Neural TD critic."""
 
 
-class NeuralTDMaskableMultiInputPolicy(MaskableMixin, maskable.MaskableMultiInputActorCriticPolicy):
+class NeuralTDMaskableMultiInputPolicy(MaskableMixin, maskable.MaskableMultiInputActorCriticPolicy):  # type: ignore[misc]
     """``MaskableMultiInputActorCriticPolicy`` with a Neural TD critic."""
 
 
@@ -42,7 +42,7 @@ class TRPO(OnPolicyMixin, sb3_contrib.TRPO):
         super()._setup_model()
 
 
-class MaskablePPO(OnPolicyMixin, sb3_contrib.MaskablePPO):
+class MaskablePPO(OnPolicyMixin, sb3_contrib.MaskablePPO):  # type: ignore[misc]
     """SB3-Contrib's MaskablePPO with a Neural TD critic. It takes the stock arguments; ``gae_lambda`` defaults to 0.8."""
 
     policy_mixin = MaskableMixin

@@ -197,7 +197,6 @@ def test_an_env_that_emits_nan_is_named(kind, what):
         (lambda: collect(lambda _: [np.nan], Logged(action_space=LINE), 9), "the policy's actions: row 0 holds nan"),
         (lambda: collect(lambda _: 0, make("VecEnv", 2, action_space=PLANE)[0], 9), "gave 1 actions for 2 observations"),
         (lambda: collect(sign, Logged, 9), "env must be a Gymnasium env"),
-        (lambda: collect(sign, VecNormalize(make("VecNormalize")[0]), 9), "VecNormalize twice"),
         (lambda: collect(sign, Logged(), 0), "n_steps must be"),
         (lambda: collect(sign, Logged(), 2.5), "n_steps must be"),
         (lambda: collect(sign, Logged(), 9, seed=-1), "seed must be"),

@@ -289,8 +289,6 @@ def test_refusals():
         sb3_contrib.RecurrentPPO(NeuralTDPolicy, guess())
     with pytest.raises(ValueError, match="starts at 0"):
         PPO("MlpPolicy", steady(action_space=spaces.Discrete(3, start=1)))
-    with pytest.raises(ValueError, match="twice"):
-        PPO("MlpPolicy", VecNormalize(VecNormalize(steady())), **QUICK).learn(64)
     with pytest.raises(TypeError, match="policy_kwargs"):
         PPO("MlpPolicy", steady(), critic_kwargs={})
     with pytest.raises(ValueError, match="width"):

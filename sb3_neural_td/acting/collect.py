@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_neural_td.acting.buffer import SarsaBuffer, describe_env
-from sb3_neural_td.acting.normalization import find_normalizer, raw_units, trained_normalizer
+from sb3_neural_td.acting.normalization import raw_units, trained_normalizer
 from sb3_neural_td.acting.policies import BatchPolicy, seeded
 from sb3_neural_td.core.options import checked, count
 from sb3_neural_td.data.transitions import Transitions
@@ -95,10 +95,7 @@ def running(
             view.metadata, view.close = dict(env.metadata), lambda: None  # type: ignore[method-assign]
             env = SyncVectorEnv([lambda: view], autoreset_mode=AutoresetMode.DISABLED)
         observation_space, action_space, _, mode = describe_env(env)
-        normalizer, wrapper, own = stack.enter_context(raw_units(env)), find_normalizer(env), trained_normalizer(policy)
-        # The statistics that the model was trained with win over the env's, which are often fresh ones.
-        if own is not None and own is not wrapper and (wrapper is None or not wrapper.norm_obs):
-            normalizer = own
+        env, normalizer = stack.enter_context(raw_units(env, trained_normalizer(policy)))
         copies = getattr(env.unwrapped, "envs", [])
         stack.enter_context(seeded(seed, policy, env, *copies[:1]))
         if mode == AutoresetMode.SAME_STEP:

@@ -2,54 +2,192 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol, TypeAlias
 
+import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnvWrapper, VecNormalize
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import (
+    VecCheckNan,
+    VecEnv,
+    VecEnvWrapper,
+    VecMonitor,
+    VecNormalize,
+    VecTransposeImage,
+    VecVideoRecorder,
+)
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
+
+#: A key of a Dict observation, or None for the whole of any other
+Key: TypeAlias = str | None
+Observations: TypeAlias = np.ndarray | dict[str, np.ndarray]
+
+#: Wrappers that pass on what a ``VecNormalize`` inside them has normalised. Any other may change it, and keep its space.
+TRANSPARENT = (VecMonitor, VecCheckNan, VecVideoRecorder, VecTransposeImage, VecNormalize)
 
 
-def find_normalizer(env: Any) -> VecNormalize | None:
-    """The ``VecNormalize`` among the wrappers of ``env``, if there is one."""
-    found = []
+class Normalizer(Protocol):
+    """The statistics with which a policy reads raw observations, under ``VecNormalize``'s names."""
+
+    @property
+    def obs_rms(self) -> RunningMeanStd | dict[str, RunningMeanStd]: ...
+
+    @property
+    def epsilon(self) -> float: ...
+
+    @property
+    def clip_obs(self) -> float: ...
+
+    def normalize_obs(self, obs: Observations) -> Observations: ...
+
+
+def wrappers(env: object) -> Iterator[VecEnvWrapper]:
+    """SB3's wrappers of ``env``, from the outside in."""
     while isinstance(env, VecEnvWrapper):
-        found += [env] if isinstance(env, VecNormalize) else []
+        yield env
         env = env.venv
-    if len(found) > 1:
-        raise ValueError("The env is wrapped in VecNormalize twice, so its observations are normalised twice: remove one")
-    return found[0] if found else None
 
 
-def trained_normalizer(policy: Any) -> VecNormalize | None:
+def find_normalizers(env: object) -> list[VecNormalize]:
+    """Every ``VecNormalize`` of ``env``, from the outside in."""
+    return [wrapper for wrapper in wrappers(env) if isinstance(wrapper, VecNormalize)]
+
+
+def find_normalizer(env: object) -> VecNormalize | None:
+    """The outermost ``VecNormalize`` that normalises observations, or else the outermost, if there is one."""
+    found = find_normalizers(env)
+    return next((normalizer for normalizer in found if normalizer.norm_obs), found[0] if found else None)
+
+
+def trained_normalizer(policy: object) -> VecNormalize | None:
     """The ``VecNormalize`` under which an SB3 model was trained, and which it needs to read raw observations."""
-    return getattr(policy, "get_vec_normalize_env", lambda: None)()
+    outermost = getattr(policy, "get_vec_normalize_env", lambda: None)()
+    has_env = getattr(outermost, "__dict__", {}).get("venv") is not None
+    return find_normalizer(outermost) if has_env else outermost
 
 
-def can_undo(normalizer: VecNormalize | None, env: Any) -> bool:
-    """Whether the observations of ``env`` are the normaliser's own, not stacked or reshaped by a wrapper around it."""
+def reward_scale(normalizers: list[VecNormalize]) -> float:
+    """What rewards are divided by on their way through all of ``normalizers``."""
+    scale = 1.0
+    for normalizer in normalizers:
+        if normalizer.norm_reward:
+            scale *= float(np.sqrt(normalizer.ret_rms.var + normalizer.epsilon))
+    return scale
+
+
+def running_moments(normalizer: VecNormalize) -> dict[Key, RunningMeanStd]:
+    """The statistics of each part of the observation that is normalised."""
+    if not isinstance(normalizer.obs_rms, dict):
+        return {None: normalizer.obs_rms}
+    return {key: normalizer.obs_rms[key] for key in normalizer.norm_obs_keys or ()}
+
+
+def space_parts(space: spaces.Space) -> dict[Key, spaces.Space]:
+    return {key: part for key, part in space.spaces.items()} if isinstance(space, spaces.Dict) else {None: space}  # noqa: C416
+
+
+def can_undo(normalizer: VecNormalize | None, space: spaces.Space) -> bool:
+    """Whether the statistics fit observations of ``space``, which they do not once a wrapper stacks or reshapes them."""
     if normalizer is None or not normalizer.norm_obs:
         return False
-    inner, outer = normalizer.observation_space, env.observation_space
-    if isinstance(inner, spaces.Dict) and isinstance(outer, spaces.Dict):  # SB3 may transpose the images among the other keys
-        return all(inner[key] == outer.spaces.get(key) for key in normalizer.norm_obs_keys or ())
-    return inner == outer
+    parts = space_parts(space)
+    return all(
+        isinstance(parts.get(key), spaces.Box) and parts[key].shape == moments.mean.shape
+        for key, moments in running_moments(normalizer).items()
+    )
+
+
+def raw_observations(normalizer: VecNormalize, seen: Observations) -> Observations:
+    """
+    The latest observations, in raw units.
+
+    They are the normaliser's originals only if nothing has changed them since it gave them out. Otherwise the
+    normalisation is inverted, so that they still stand for what the policy sees.
+    """
+
+    def undo(part: np.ndarray, original: np.ndarray, moments: RunningMeanStd) -> np.ndarray:
+        unchanged = np.array_equal(normalizer._normalize_obs(original, moments).astype(np.float32), part)
+        return original.copy() if unchanged else normalizer._unnormalize_obs(part, moments)
+
+    originals, statistics = normalizer.old_obs, running_moments(normalizer)
+    if isinstance(seen, dict):
+        return {key: undo(part, originals[key], statistics[key]) if key in statistics else part for key, part in seen.items()}
+    return undo(seen, np.asarray(originals), statistics[None])
+
+
+def raw_infos(normalizer: VecNormalize, infos: list[dict[str, Any]], dones: np.ndarray) -> list[dict[str, Any]]:
+    """``infos``, with each final observation in raw units."""
+    infos = list(infos)
+    for i in np.flatnonzero(dones):
+        final = infos[i].get("terminal_observation")
+        if final is not None:
+            infos[i] = infos[i] | {"terminal_observation": normalizer.unnormalize_obs(final)}
+    return infos
+
+
+class _Unnormalized(VecEnvWrapper):
+    """Gives raw observations from outside wrappers that need the normalised ones."""
+
+    def __init__(self, venv: VecEnv, normalizer: VecNormalize) -> None:
+        super().__init__(venv)
+        self.normalizer = normalizer
+
+    def _raw(self, seen: Any) -> Observations:
+        return raw_observations(self.normalizer, seen)
+
+    def reset(self) -> Observations:
+        return self._raw(self.venv.reset())
+
+    def step_wait(self) -> VecEnvStepReturn:
+        seen, rewards, dones, infos = self.venv.step_wait()
+        return self._raw(seen), rewards, dones, raw_infos(self.normalizer, infos, dones)
 
 
 @contextmanager
-def raw_units(env: Any) -> Iterator[VecNormalize | None]:
-    """
-    Freeze the env's ``VecNormalize`` and let raw rewards and observations through.
-
-    :return: A frozen copy whose ``normalize_obs`` gives what the policy expects, or None if the env already gives that
-    """
-    normalizer = find_normalizer(env)
-    if normalizer is None:
-        yield None
-        return
-    frozen = copy.copy(normalizer) if can_undo(normalizer, env) else None
-    kept = {name: getattr(normalizer, name) for name in ("training", "norm_reward", "norm_obs")}
+def set_for_now(owner: object, **attributes: object) -> Iterator[None]:
+    """Give ``owner`` other attributes for the length of a block."""
+    kept = {name: getattr(owner, name) for name in attributes}
+    vars(owner).update(attributes)
     try:
-        vars(normalizer).update(training=False, norm_reward=False, norm_obs=normalizer.norm_obs and frozen is None)
-        yield frozen
+        yield
     finally:
-        vars(normalizer).update(kept)
+        vars(owner).update(kept)
+
+
+def _passes_unchanged(env: VecEnv, normalizer: VecNormalize) -> bool:
+    chain = list(wrappers(env))
+    return all(type(wrapper) in TRANSPARENT for wrapper in chain[: chain.index(normalizer)])
+
+
+@contextmanager
+def raw_units(env: Any, trained: Normalizer | None = None) -> Iterator[tuple[Any, Normalizer | None]]:
+    """
+    Freeze each ``VecNormalize`` of the env, and let raw rewards and observations through.
+
+    :param trained: The statistics that the policy was trained with. They win over the env's, which are often fresh ones.
+    :return: The env to step, and what turns its observations into those that the policy expects (None if they already are)
+    """
+    with ExitStack() as stack:
+        for each in find_normalizers(env):
+            stack.enter_context(set_for_now(each, training=False, norm_reward=False))
+        wrapper = find_normalizer(env)
+        if wrapper is None or not wrapper.norm_obs:
+            yield env, trained
+            return
+        fits = can_undo(wrapper, env.observation_space)
+        if fits and _passes_unchanged(env, wrapper):
+            statistics = copy.copy(wrapper) if trained is None or trained is wrapper else trained
+            stack.enter_context(set_for_now(wrapper, norm_obs=False))
+            yield env, statistics
+            return
+        # The wrappers outside must go on getting normalised observations.
+        if trained is not None and getattr(trained, "norm_obs", True):
+            lent = {name: getattr(trained, name) for name in ("obs_rms", "epsilon", "clip_obs")}
+            stack.enter_context(set_for_now(wrapper, **lent))
+        if not fits:
+            yield env, None
+            return
+        unclipped = copy.copy(wrapper)
+        unclipped.clip_obs = np.inf  # the wrapper itself has clipped them, and those outside may widen them again
+        yield _Unnormalized(env, wrapper), unclipped

@@ -3,33 +3,39 @@
 import functools
 import io
 import os
+from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import IO, Any, ClassVar, TypeVar
 
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import load_from_zip_file
 
+from sb3_neural_td.acting.normalization import set_for_now
 from sb3_neural_td.algorithms.units import Units
 from sb3_neural_td.core.options import Options
 from sb3_neural_td.critic import NeuralTDCritic
 from sb3_neural_td.encoding.encoder import is_categorical
 from sb3_neural_td.encoding.spaces import categories, subspaces
 from sb3_neural_td.storage.files import atomic_write
+from sb3_neural_td.storage.models import upgrade_units
 
-#: The base of a mixin, whose other attributes come from the SB3 class that it is mixed with
-Mixin: Any = object
+SelfAlgorithm = TypeVar("SelfAlgorithm", bound="NeuralTDAlgorithm")
 
 
-class WithCritic(Mixin):
+class WithCritic(BasePolicy):
     """
     A mixin for an SB3 policy that holds Neural TD critics.
 
     :param critic_kwargs: Options of ``NeuralTDCritic``
     """
 
-    critic: Any
+    critic: NeuralTDCritic
+    #: Whether the critics learn from SB3's replay buffer, which sees through the outermost ``VecNormalize`` alone
+    learns_from_replay: ClassVar[bool] = True
 
     def __init__(self, *args: Any, critic_kwargs: dict[str, Any] | None = None, **kwargs: Any) -> None:
         self.critic_options = dict(critic_kwargs or {})
@@ -44,10 +50,10 @@ class WithCritic(Mixin):
         for space in [*subspaces(self.observation_space), self.action_space]:
             if is_categorical(space) and categories(space)[0].any():
                 raise ValueError(f"SB3 ignores the start of {space}: wrap the env so that the space starts at 0")
-        self.units = Units(self.observation_space)
+        self.units = Units(self.observation_space, outermost_only=self.learns_from_replay)
 
     @property
-    def critics(self) -> list[Any]:
+    def critics(self) -> list[NeuralTDCritic]:
         return [self.critic]
 
     def new_critic(self, action_space: spaces.Space | None, index: int = 0, **defaults: Any) -> NeuralTDCritic:
@@ -60,14 +66,21 @@ class WithCritic(Mixin):
     def new_optimizer(self, actor: th.nn.Module, learning_rate: float) -> th.optim.Optimizer:
         """The stock optimizer. Plain Adam runs fused, which makes the same steps in less time."""
         fused = {"fused": True} if self.optimizer_class is th.optim.Adam and set(self.optimizer_kwargs) <= {"eps"} else {}
-        return self.optimizer_class(actor.parameters(), lr=learning_rate, **self.optimizer_kwargs | fused)
+        kwargs: dict[str, Any] = {"lr": learning_rate} | self.optimizer_kwargs | fused
+        return self.optimizer_class(actor.parameters(), **kwargs)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | {"critic_kwargs": self.critic_options}
 
-    def save(self, path: Any) -> None:
-        with atomic_write(path) as file:
-            super().save(file)
+    def _load_from_state_dict(self, state: dict[str, th.Tensor], prefix: str, *args: Any) -> None:
+        if "units.reward_scale" in state and not any(name.startswith("units.statistics_") for name in state):
+            upgrade_units(state, Units(self.observation_space).state_dict(prefix="units."), self.observation_space)
+        super()._load_from_state_dict(state, prefix, *args)
+
+    def save(self, path: str | os.PathLike | IO[bytes]) -> None:
+        """As in SB3, but a save that fails leaves the old file whole."""
+        with atomic_write(path) if isinstance(path, str | os.PathLike) else nullcontext(path) as file:
+            super().save(file)  # type: ignore[arg-type]
 
 
 @functools.cache
@@ -84,30 +97,46 @@ def _blank(mixin: type, stock: type) -> Any:
     return object.__new__(_mixed(mixin, stock))
 
 
-class NeuralTDAlgorithm(Mixin):
+class NeuralTDAlgorithm(BaseAlgorithm):
     """A mixin for an SB3 algorithm: it swaps in our policy, opens stock checkpoints, and saves atomically."""
 
     #: The mixin that turns a stock policy class into ours
     policy_mixin: ClassVar[type]
     #: The class from which the stock algorithm's policies derive
     stock_policy: ClassVar[type[BasePolicy]]
-    policy_class: Any
-    #: The policy's ``NeuralTDCritic``, in the env's raw units
-    critic: Any
+    policy: WithCritic
+    gamma: float
+    #: The policy's critic, in the env's raw units
+    critic: NeuralTDCritic
+    #: What ``_default_policy_kwargs`` gave when the model was new. It is saved, beside the user's ``policy_kwargs``.
+    policy_defaults: dict[str, Any]
+    #: Set by ``load``
+    _from_file = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if misplaced := sorted(kwargs.keys() & {"critic_kwargs", "critic_type", "temperature"}):
             raise TypeError(f"{misplaced[0]} is an argument of the policy: pass policy_kwargs=dict({misplaced[0]}=...)")
         super().__init__(*args, **kwargs)
 
+    def _default_policy_kwargs(self) -> dict[str, Any]:
+        """
+        The policy's arguments where ``policy_kwargs`` is silent. Only a new model is asked, never a loaded one.
+
+        It may read ``policy_kwargs``, the spaces and ``policy_class``, which is then still the class that the user gave.
+        """
+        return {}
+
     def _setup_model(self) -> None:
+        if not hasattr(self, "policy_defaults"):
+            self.policy_defaults = {} if self._from_file else self._default_policy_kwargs()
         self.policy_class = self._with_critic(self.policy_class)
-        super()._setup_model()
+        with set_for_now(self, policy_kwargs=self.policy_defaults | self.policy_kwargs):
+            super()._setup_model()  # type: ignore[safe-super]
         self.critic = self.policy.critic
         self._share_gamma()
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "critic"]
+        return [*super()._excluded_save_params(), "critic", "_from_file"]
 
     def _share_gamma(self) -> None:
         for critic in self.policy.critics:
@@ -144,19 +173,21 @@ class NeuralTDAlgorithm(Mixin):
         return super().set_parameters(kept, False, device)
 
     @classmethod
-    def load(cls, *args: Any, **kwargs: Any) -> Any:
+    def load(cls: type[SelfAlgorithm], *args: Any, **kwargs: Any) -> SelfAlgorithm:
         """As in SB3. A stock model's file gives its actor and settings, with a new critic."""
         try:
-            return super().load(*args, **kwargs)
+            return super().load(*args, _from_file=True, **kwargs)
         except (AttributeError, KeyError) as error:
             # SB3 takes any ValueError for an old optimizer's state, and trips over the optimizers that we lack.
             raise (error.__context__ if isinstance(error.__context__, ValueError) else error) from None
 
-    def save(self, path: str | os.PathLike | io.BufferedIOBase, *args: Any, **kwargs: Any) -> None:
+    def save(
+        self, path: str | Path | io.BufferedIOBase, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
+    ) -> None:
         """As in SB3, but a save that fails leaves the old file whole."""
         if not isinstance(path, str | os.PathLike):
-            return super().save(path, *args, **kwargs)
+            return super().save(path, exclude, include)
         contents = io.BytesIO()
-        super().save(contents, *args, **kwargs)
+        super().save(contents, exclude, include)
         with atomic_write(path if Path(path).suffix else f"{path}.zip") as file:
             file.write(contents.getbuffer())

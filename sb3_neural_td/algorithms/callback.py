@@ -11,7 +11,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_neural_td.acting.buffer import SarsaBuffer
-from sb3_neural_td.acting.normalization import can_undo, find_normalizer
+from sb3_neural_td.acting.normalization import can_undo, find_normalizer, find_normalizers, raw_infos, raw_observations
 from sb3_neural_td.acting.policies import BatchPolicy, refuse_recurrent
 from sb3_neural_td.algorithms.policies import ActorCriticMixin
 from sb3_neural_td.core.learner import Report
@@ -60,7 +60,7 @@ class NeuralTDCallback(BaseCallback):
             raise ValueError(f"NeuralTDCallback needs a NeuralTDPolicy, but the model has a {type(self.policy).__name__}")
         env, actor = self.model.env, None
         self.normalizer = find_normalizer(env)
-        self.undo = self.normalizer if can_undo(self.normalizer, env) else None
+        self.undo = self.normalizer if can_undo(self.normalizer, env.observation_space) else None
         if self.policy.critic_type == "Q":
             actor = BatchPolicy(self.policy, env.observation_space, env.action_space, False, self.policy.units.normalize_obs)
         self.buffer = SarsaBuffer(env, actor)
@@ -74,11 +74,7 @@ class NeuralTDCallback(BaseCallback):
 
     def _raw(self, observations: Any) -> Any:
         """The env's latest observations, as they were before ``VecNormalize``."""
-        if not self.undo:
-            return observations
-        original = self.undo.get_original_obs()
-        keys = self.undo.norm_obs_keys or ()
-        return observations | {key: original[key] for key in keys} if isinstance(original, dict) else original
+        return raw_observations(self.undo, observations) if self.undo else observations
 
     def _on_training_start(self) -> None:
         self._step_back()
@@ -93,12 +89,10 @@ class NeuralTDCallback(BaseCallback):
 
     def _on_step(self) -> bool:
         observations, rewards, dones, infos = (self.locals[name] for name in ("new_obs", "rewards", "dones", "infos"))
-        if self.normalizer:
-            rewards = self.normalizer.unnormalize_reward(rewards)
+        for normalizer in find_normalizers(self.model.env):
+            rewards = normalizer.unnormalize_reward(rewards)
         if self.undo:
-            observations, infos = self._raw(observations), list(infos)
-            for i in np.flatnonzero(dones):
-                infos[i] = infos[i] | {"terminal_observation": self.undo.unnormalize_obs(infos[i]["terminal_observation"])}
+            observations, infos = self._raw(observations), raw_infos(self.undo, infos, dones)
         actions = self.locals.get("clipped_actions", self.locals["actions"])
         self.buffer.add(self.observations, actions, (observations, rewards, dones, infos))
         self.observations, self.n_left = observations, self.n_left - 1
@@ -125,7 +119,7 @@ class NeuralTDCallback(BaseCallback):
         self._take_place(root, first=False)
 
     def _update(self, data: Transitions) -> None:
-        log_report(self.logger, self.policy.critic.update(data), self.policy.critic.learner.n_updates)
+        log_report(self.logger, self.policy.critic.update(data), self.policy.critic.n_updates)
 
     def _learn_bonus(self) -> None:
         """Once another callback has added to the buffer's rewards or returns, the critic waits for it in each rollout."""

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import stable_baselines3 as sb3
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 
 from sb3_neural_td.acting.collect import collect
@@ -16,10 +17,11 @@ from sb3_neural_td.algorithms.policies import ActorCriticMixin, NeuralTDCnnPolic
 from sb3_neural_td.core.learner import Report
 
 
-class OnPolicyMixin(NeuralTDAlgorithm):
+class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):
     """Gives an on-policy SB3 algorithm our policies and adds ``NeuralTDCallback`` to each ``learn``."""
 
-    _last_obs: Any
+    policy: ActorCriticMixin
+    rollout_buffer: Any
     policy_mixin = ActorCriticMixin
     stock_policy: ClassVar[type[BasePolicy]] = ActorCriticPolicy
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {

@@ -1,11 +1,11 @@
 """Actor-critic policies whose values come from a Neural TD critic."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy, MultiInputActorCriticPolicy
+from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy, BasePolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor, MlpExtractor
 from torch import nn
 
@@ -24,7 +24,13 @@ class _NoValues(nn.Module):
         return latent.new_full((latent.shape[0], 1), th.nan)
 
 
-class ActorCriticMixin(WithCritic):
+if TYPE_CHECKING:  # MaskablePPO's policy has the same methods, but not this base
+    _ActorCritic = ActorCriticPolicy
+else:
+    _ActorCritic = BasePolicy
+
+
+class ActorCriticMixin(WithCritic, _ActorCritic):
     """
     Replaces the value network of an ``ActorCriticPolicy``. The actor starts exactly as the stock one does.
 
@@ -34,6 +40,7 @@ class ActorCriticMixin(WithCritic):
     :param critic_type: "V" learns V(s). "Q" learns the paper's Q(s, a), and V is its expectation under the policy.
     """
 
+    learns_from_replay = False
     quantiles: th.Tensor
     optimizer: Any
     share_features_extractor: bool
@@ -144,7 +151,8 @@ class ActorCriticMixin(WithCritic):
     def _representative_actions(self, obs: Any) -> tuple[th.Tensor, th.Tensor | float]:
         """(k, n, ...) actions in the env's units, and their weights. Nothing is sampled, so values repeat and export."""
         outer, space = self.get_distribution(obs), self.action_space
-        inner, levels = outer.distribution, self.quantiles[:, None, :]
+        inner: Any = outer.distribution
+        levels = self.quantiles[:, None, :]
         if isinstance(space, spaces.Discrete):
             return th.arange(int(space.n), device=levels.device)[:, None].expand_as(inner.probs.T), inner.probs.T
         if isinstance(space, spaces.Box):

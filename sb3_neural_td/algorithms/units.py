@@ -1,14 +1,23 @@
 """The link between a policy, which sees what ``VecNormalize`` gives it, and its critic, which works in raw units."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
-from sb3_neural_td.acting.normalization import can_undo, find_normalizer
+from sb3_neural_td.acting.normalization import Key, can_undo, find_normalizers, reward_scale, running_moments, space_parts
+
+#: An array, a tensor, or a dict of either
+Batch = TypeVar("Batch")
+
+#: The mean, the spread and the clip that change nothing
+IDENTITY = (0.0, 1.0, 1e30)
 
 
 class Units(nn.Module):
@@ -16,55 +25,96 @@ class Units(nn.Module):
     A copy of ``VecNormalize``'s statistics that is saved with the policy. Without that wrapper it changes nothing.
 
     Because the critic stays in raw units, the drift of these statistics does not disturb it.
+
+    :param outermost_only: Undo only the outermost ``VecNormalize``, as SB3 does for a replay buffer
     """
 
     reward_scale: th.Tensor
+    #: It is part of the spread
+    epsilon = 0.0
 
-    def __init__(self, observation_space: spaces.Space) -> None:
+    def __init__(self, observation_space: spaces.Space, outermost_only: bool = False) -> None:
         super().__init__()
-        parts = dict(observation_space.items()) if isinstance(observation_space, spaces.Dict) else {None: observation_space}
-        boxes = {key: part for key, part in parts.items() if isinstance(part, spaces.Box) and part.dtype != np.uint8}
-        self.names = {key: f"moments_{i}" for i, key in enumerate(boxes)}
-        for key, box in boxes.items():  # the mean, the spread and the clip of each entry
-            self.register_buffer(self.names[key], th.zeros(3, *box.shape, dtype=th.float64))
+        self.observation_space = observation_space
+        self.outermost_only = outermost_only
+        #: The name of the buffer of each part that ``VecNormalize`` can normalise
+        self.names: dict[Key, str] = {}
+        for index, (key, part) in enumerate(space_parts(observation_space).items()):
+            # When VecNormalize takes an image it declares another space, so what is still an image is not normalised.
+            if isinstance(part, spaces.Box) and not is_image_space(part):
+                self.names[key] = f"statistics_{index}"
+                self.register_buffer(self.names[key], _identity(part.shape))
         self.register_buffer("reward_scale", th.ones(()))
-        #: The keys that are normalised; None stands for an observation that is not a dict
-        self.keys: list[str | None] = []
-        self.register_load_state_dict_post_hook(_find_keys)
+        #: The parts that are normalised
+        self.keys: list[Key] = []
+        self.register_load_state_dict_post_hook(Units._find_keys)
 
-    def follow(self, env: Any) -> None:
-        """Copy the present statistics of the env's ``VecNormalize``."""
-        normalizer = find_normalizer(env)
-        scales_rewards = normalizer is not None and normalizer.norm_reward
-        self.reward_scale.fill_(float(normalizer.unnormalize_reward(np.ones(()))) if normalizer and scales_rewards else 1.0)
-        statistics: Any = normalizer.obs_rms if normalizer and can_undo(normalizer, env) else {}
-        statistics = statistics if isinstance(statistics, dict) else {None: statistics}
-        self.keys = [key for key in self.names if key in statistics]
-        for key, name in self.names.items():
-            if normalizer and key in statistics:
-                mean, variance = statistics[key].mean, statistics[key].var + normalizer.epsilon
-                moments = np.stack([mean, np.sqrt(variance), np.full_like(mean, normalizer.clip_obs)])
-                getattr(self, name).copy_(th.as_tensor(moments))
-            else:
-                getattr(self, name).zero_()
+    def _statistics(self, key: Key) -> th.Tensor:
+        """The mean, the spread and the clip of each entry, stacked."""
+        return getattr(self, self.names[key])
 
-    def _apply_to(self, observations: Any, function: Callable[..., Any]) -> Any:
+    def _find_keys(self, _: object) -> None:
+        stacks = {key: self._statistics(key).cpu() for key in self.names}
+        self.keys = [key for key, stack in stacks.items() if not th.equal(stack, _identity(stack.shape[1:]))]
+
+    def follow(self, env: VecEnv | None) -> None:
+        """Copy the present statistics of the env's ``VecNormalize`` wrappers."""
+        normalizers = find_normalizers(env)
+        if not normalizers and not self.keys and self.reward_scale.item() == 1:
+            return
+        if self.outermost_only:
+            normalizers = normalizers[:1]
+        self.reward_scale.fill_(reward_scale(normalizers))
+        keys = []
+        normalizer = next((each for each in normalizers if each.norm_obs), None)
+        if normalizer is not None and can_undo(normalizer, self.observation_space):
+            for key, moments in running_moments(normalizer).items():
+                stack = np.empty((3, *moments.mean.shape))
+                stack[0] = moments.mean
+                stack[1] = np.sqrt(moments.var + normalizer.epsilon)
+                stack[2] = min(normalizer.clip_obs, IDENTITY[2])
+                self._statistics(key).copy_(th.from_numpy(stack))
+                keys.append(key)
+        for key in self.keys:
+            if key not in keys:
+                self._statistics(key).copy_(_identity(self._statistics(key).shape[1:]))
+        self.keys[:] = keys
+
+    def _apply_to(self, observations: Any, function: Callable[..., object]) -> Any:
         if not self.keys:
             return observations
         parts = dict(observations) if isinstance(observations, dict) else {None: observations}
         for key in self.keys:
-            moments = getattr(self, self.names[key])
-            parts[key] = function(parts[key], *(moments if isinstance(parts[key], th.Tensor) else moments.cpu().numpy()))
+            stack = self._statistics(key)
+            parts[key] = function(parts[key], *(stack if isinstance(parts[key], th.Tensor) else stack.cpu().numpy()))
         return parts.get(None, parts)
 
-    def raw(self, observations: Any) -> Any:
-        """From what the policy sees to the env's units, for arrays or tensors."""
+    def raw(self, observations: Batch) -> Batch:
+        """From what the policy sees to the env's units."""
         return self._apply_to(observations, lambda x, mean, spread, _: x * spread + mean)
 
-    def normalize_obs(self, observations: Any) -> Any:
+    def normalize_obs(self, obs: Batch) -> Batch:
         """From the env's units to what the policy sees."""
-        return self._apply_to(observations, lambda x, mean, spread, clip: ((x - mean) / spread).clip(-clip, clip))
+        return self._apply_to(obs, lambda x, mean, spread, clip: ((x - mean) / spread).clip(-clip, clip))
+
+    @property
+    def clip_obs(self) -> float:
+        return float(self._statistics(self.keys[0])[2].max())
+
+    @property
+    def obs_rms(self) -> RunningMeanStd | dict[str, RunningMeanStd]:
+        """The statistics as ``VecNormalize`` holds them."""
+        found = {}
+        for key in self.keys:
+            mean, spread, _ = self._statistics(key).cpu().numpy()
+            moments = RunningMeanStd()
+            moments.mean = mean
+            moments.var = spread**2
+            if key is None:
+                return moments
+            found[key] = moments
+        return found
 
 
-def _find_keys(units: Any, _: Any) -> None:
-    units.keys = [key for key, name in units.names.items() if getattr(units, name)[1].any()]
+def _identity(shape: tuple[int, ...]) -> th.Tensor:
+    return th.stack([th.full(shape, value, dtype=th.float64) for value in IDENTITY])
