@@ -4,12 +4,9 @@ import copy
 import math
 import os
 import pickle
-import zipfile
-from collections.abc import Iterator, Sequence
-from dataclasses import astuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
-from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch as th
@@ -19,19 +16,38 @@ from torch import nn
 
 from sb3_neural_td.acting.normalization import trained_normalizer
 from sb3_neural_td.acting.policies import BatchPolicy, seeded
+from sb3_neural_td.core.build import make_network
 from sb3_neural_td.core.learner import Learner, Report
-from sb3_neural_td.core.options import Options, checked, make_network
+from sb3_neural_td.core.options import OPTION_NAMES, checked, resolve
 from sb3_neural_td.core.problem import Inputs, lambda_returns
 from sb3_neural_td.data.transitions import Transitions
-from sb3_neural_td.encoding.arrays import extremes, leaves, take
-from sb3_neural_td.encoding.encoder import Encoder, count_numbers
+from sb3_neural_td.defaults import GivenOptions, Use, traits_of
+from sb3_neural_td.encoding.arrays import leaves, take
+from sb3_neural_td.encoding.encoder import Encoder
 from sb3_neural_td.encoding.extractor import SmallCNN
-from sb3_neural_td.encoding.spaces import SIMPLE, arrange, describe, is_image, read, rebuild, subspaces
-from sb3_neural_td.storage.files import FORMAT_VERSION, atomic_write, check_version, reading
+from sb3_neural_td.encoding.spaces import (
+    SIMPLE,
+    arrange,
+    count_numbers,
+    describe,
+    is_image,
+    read,
+    rebuild,
+    select_keys,
+    subspaces,
+)
+from sb3_neural_td.storage.files import FORMAT_VERSION, atomic_write, check_archive, check_version, reading
+from sb3_neural_td.storage.migrations import upgrade_critic_file, upgrade_critic_state
 from sb3_neural_td.training.fixed import Fit
 from sb3_neural_td.training.rows import Rows, check_rows, tabulate
 from sb3_neural_td.training.samples import Samples, too_large
+from sb3_neural_td.training.scales import Scales
 from sb3_neural_td.training.stream import Stream
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+SelfCritic = TypeVar("SelfCritic", bound="NeuralTDCritic")
 
 
 class NeuralTDCritic(nn.Module):
@@ -47,8 +63,9 @@ class NeuralTDCritic(nn.Module):
     :param observation_keys: The keys of a Dict observation to read; all by default
     :param features_extractor_class: For images: an SB3 feature extractor, which the critic trains with its own weights
     :param features_extractor_kwargs: Its arguments
-    :param options: ``width``, ``depth``, ``radius``, ``step_size``, ``td_lambda``, ``averaging``, ``max_updates``,
-        ``updates_per_step`` and the others in docs/options.md
+    :param use: Whose defaults to take: "values", or those of "a2c", "dqn", "sac" or "td3"
+    :param options: ``network``, ``width``, ``depth``, ``radius``, ``step_size``, ``td_lambda``, ``averaging``,
+        ``max_updates``, ``updates_per_step`` and the others in docs/options.md
     """
 
     def __init__(
@@ -60,44 +77,52 @@ class NeuralTDCritic(nn.Module):
         *,
         observation_keys: Sequence[str] | None = None,
         features_extractor_class: type[BaseFeaturesExtractor] = SmallCNN,
-        features_extractor_kwargs: dict[str, Any] | None = None,
-        **options: Any,
+        features_extractor_kwargs: Mapping[str, object] | None = None,
+        use: Use = "values",
+        **options: "Unpack[GivenOptions]",
     ) -> None:
         super().__init__()
         if action_space is not None and (not isinstance(action_space, SIMPLE) or is_image(action_space)):
             raise ValueError(f"action_space must be a Discrete, Box, MultiDiscrete or MultiBinary space, got {action_space!r}")
-        if unknown := options.keys() - Options.__dataclass_fields__.keys():
-            known = [
-                *Options.__dataclass_fields__,
-                "observation_keys",
-                "features_extractor_class",
-                "features_extractor_kwargs",
-            ]
-            raise ValueError(f"Unknown critic options {sorted(unknown)}; the options are {known}")
-        self.observation_space, self.action_space = _select(observation_space, observation_keys), action_space
+        unknown = sorted(options.keys() - set(OPTION_NAMES))
+        if unknown:
+            known = [*OPTION_NAMES, "observation_keys", "features_extractor_class", "features_extractor_kwargs"]
+            raise ValueError(f"Unknown critic options {unknown}; the options are {known}")
+        self.observation_space = select_keys(observation_space, observation_keys)
+        self.action_space = action_space
         self.gamma = checked("gamma", gamma)
-        #: The lowest and the highest of 0 and the rewards that ``fit`` and ``update`` have learned from
-        self.reward_range: tuple[float, ...] = (0.0, 0.0)
         seed = int(np.random.default_rng().integers(2**63)) if seed is None else checked("seed", seed)
         observed = subspaces(self.observation_space)
-        self.options = Options(**options).completed(count_numbers(observed), any(map(is_image, observed)))
+        self.options = resolve(options, traits_of(count_numbers(observed), any(map(is_image, observed))), use)
+
         generator = th.Generator().manual_seed(seed)
         self.encoder = Encoder(self.observation_space, action_space, self.options.fourier_features, generator)
-        if features_extractor_class is not SmallCNN and not self.encoder.images:
-            raise ValueError(f"The critic's features_extractor_class is for images, and {self.observation_space} has none")
-        if features_extractor_class is CombinedExtractor:
-            raise ValueError("The critic's features_extractor_class reads one image, as NatureCNN does, and not a Dict")
-        extractors: tuple[Any, ...] = ()
-        if self.encoder.images:
-            with seeded(seed):
-                extractors = self.encoder.make_extractors(
-                    lambda s: features_extractor_class(s, **features_extractor_kwargs or {})
-                )
+        extractors = self._make_extractors(features_extractor_class, features_extractor_kwargs or {}, seed)
         self.extractor_name = features_extractor_class.__qualname__ if extractors else None
         n_features = sum(extractor.features_dim for extractor in extractors)
-        sizes = (self.encoder.n_inputs + n_features, self.encoder.n_active + n_features)
-        self.learner = Learner(make_network(self.options, *sizes, extractors, generator), self.options, seed)
-        self.stream = Stream(self.encoder, self.learner)
+        n_inputs = self.encoder.n_inputs + n_features
+        n_active = self.encoder.n_active + n_features
+        self.learner = Learner(make_network(self.options, n_inputs, n_active, extractors, generator), self.options, seed)
+        #: What the schedules in ``training`` work on
+        self.scales = Scales(self.encoder, self.learner)
+        self.stream = Stream(self.scales)
+
+    def __init_subclass__(cls, **kwargs: object) -> None:
+        super().__init_subclass__(**kwargs)
+        ForkingPickler.register(cls, _by_value)
+
+    def _make_extractors(
+        self, extractor_class: Callable[..., BaseFeaturesExtractor], kwargs: Mapping[str, object], seed: int
+    ) -> tuple[BaseFeaturesExtractor, ...]:
+        """One for each image."""
+        if not self.reads_images:
+            if extractor_class is not SmallCNN:
+                raise ValueError(f"The critic's features_extractor_class is for images, and {self.observation_space} has none")
+            return ()
+        if extractor_class is CombinedExtractor:
+            raise ValueError("The critic's features_extractor_class reads one image, as NatureCNN does, and not a Dict")
+        with seeded(seed):
+            return tuple(extractor_class(space, **kwargs) for space in self.encoder.image_spaces())
 
     @property
     def n_updates(self) -> int:
@@ -107,7 +132,12 @@ class NeuralTDCritic(nn.Module):
     @property
     def value_scale(self) -> float:
         """The spread of the values, in reward units."""
-        return self.learner.scale
+        return self.learner.units.scale
+
+    @property
+    def reward_range(self) -> tuple[float, float]:
+        """The lowest and the highest of 0 and the rewards that bound the values."""
+        return self.learner.bound.reward_range
 
     @property
     def device(self) -> th.device:
@@ -119,18 +149,14 @@ class NeuralTDCritic(nn.Module):
         """Whether a part of the observation is an image."""
         return bool(self.encoder.images)
 
-    def train(self, mode: bool = True) -> "NeuralTDCritic":
+    def train(self: SelfCritic, mode: bool = True) -> SelfCritic:
         """The critic is the same in both modes. SB3 switches at every step, so its parts are not visited."""
         self.training = mode
         return self
 
-    def get_extra_state(self) -> th.Tensor:
-        return th.tensor([FORMAT_VERSION, self.gamma, *self.reward_range], dtype=th.float64)
-
-    def set_extra_state(self, state: Any) -> None:
-        check_version(int(state[0]), "The saved critic")
-        self.gamma, self.reward_range = float(state[1]), tuple(state[2:].tolist()) or (0.0, 0.0)  # format 1 has no range
-        self.stream = Stream(self.encoder, self.learner)  # the old window was encoded with other scales
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self.stream = Stream(self.scales)  # the old window belongs to other weights
 
     def _check(self, data: Transitions, backup: str, temperature: float) -> Rows:
         return check_rows(data, self.observation_space, self.action_space, checked("gamma", self.gamma), backup, temperature)
@@ -148,24 +174,18 @@ class NeuralTDCritic(nn.Module):
             raise ValueError("gamma = 1 needs episodes that end, but terminated is false in every row")
         encoder = copy.deepcopy(self.encoder)  # until the table is made, a refusal or Ctrl-C changes nothing
         encoder.fit(rows.parts)
-        # A round of mini-batches trains on few rows, so renewing the returns of all would be most of its work.
-        samples = Samples(rows, encoder) if self.options.batch_size or too_large(rows, encoder) else None
+        sampled = self.learner.network.fits_on_samples or too_large(rows, encoder)
+        samples = Samples(rows, encoder) if sampled else None
         problem = samples.outline() if samples else tabulate(rows, encoder)
-        self.stream = Stream(self.encoder, self.learner)
+        self.stream = Stream(self.scales)
         self.encoder.load_state_dict(encoder.state_dict())
-        self.reward_range = extremes(rows.rewards, 0.0)
-        return Fit(self.learner, problem, samples.draw if samples else None).run()
+        self.learner.bound.reset()
+        self.learner.bound.observe(rows.rewards)
+        return Fit(self.learner, problem, samples).run()
 
     def update(self, data: Transitions, backup: str = "policy", temperature: float = 1.0) -> Report:
         """Learn from new rows and a window of recent ones, with work in proportion to the new. Arguments as for ``fit``."""
-        rows = self._check(data, backup, temperature)
-        try:
-            reports = [self.stream.update(batch) for batch in self.stream.batches(rows)]
-        except (KeyboardInterrupt, MemoryError):
-            self.stream.window = None  # it may hold half a batch
-            raise
-        self.reward_range = extremes(rows.rewards, *self.reward_range)
-        return reports[0] if len(reports) == 1 else _joined(reports)
+        return self.stream.update(self._check(data, backup, temperature))
 
     def _require_actions(self, actions: Any) -> None:
         if (actions is None) != (self.action_space is None):
@@ -255,7 +275,8 @@ class NeuralTDCritic(nn.Module):
         contents = {
             "format_version": FORMAT_VERSION,
             "spaces": [describe(self.observation_space), describe(self.action_space)],
-            "options": self.options.given(),
+            "gamma": checked("gamma", self.gamma),
+            "options": self.options.as_kwargs(),
             "extractor": self.extractor_name,
             "state": self.state_dict(),
         }
@@ -263,47 +284,45 @@ class NeuralTDCritic(nn.Module):
             th.save(contents, file)
 
     @classmethod
-    def load(cls, path: str | os.PathLike, device: th.device | str = "cpu", **extractor: Any) -> "NeuralTDCritic":
-        """
-        Read a file from ``save``. No code in it is run.
-
-        :param extractor: ``features_extractor_class`` and ``features_extractor_kwargs``, if the critic had its own
-        """
+    def load(
+        cls: type[SelfCritic],
+        path: str | os.PathLike,
+        device: th.device | str = "cpu",
+        *,
+        features_extractor_class: type[BaseFeaturesExtractor] = SmallCNN,
+        features_extractor_kwargs: Mapping[str, object] | None = None,
+    ) -> SelfCritic:
+        """Read a file from ``save``. No code in it is run, so a critic with its own extractor needs that again."""
         with reading(path, "a saved NeuralTDCritic") as file:
-            with zipfile.ZipFile(file) as archive:
-                if damaged := archive.testzip():
-                    raise ValueError(f"{damaged} fails its checksum")
-            file.seek(0)
+            check_archive(file)
             contents = th.load(file, map_location="cpu", weights_only=True)
             check_version(contents["format_version"], path)
             observation_space, action_space = map(rebuild, contents["spaces"])
-            critic = cls(observation_space, action_space, seed=0, **contents["options"], **extractor)
-            sizes = {state["learner.network.initial"].shape for state in (critic.state_dict(), contents["state"])}
-            if matches := contents["extractor"] is None or (
-                critic.extractor_name == contents["extractor"] and len(sizes) == 1
-            ):
-                critic.load_state_dict(contents["state"])
-        if not matches:
-            raise ValueError(
-                f"{path} was saved with another extractor: pass features_extractor_class={contents['extractor']} "
-                "and the same features_extractor_kwargs"
+            contents |= upgrade_critic_file(contents["state"], contents["options"], observation_space)
+            critic = cls(
+                observation_space,
+                action_space,
+                contents["gamma"],
+                seed=0,
+                features_extractor_class=features_extractor_class,
+                features_extractor_kwargs=features_extractor_kwargs,
+                **contents["options"],
             )
-        return critic.to(device)
+            state = contents["state"]
+            upgrade_critic_state(state, "", critic)
+            same_size = state["learner.network.initial"].shape == critic.learner.network.initial.shape
+            if contents["extractor"] is None or (critic.extractor_name == contents["extractor"] and same_size):
+                critic.load_state_dict(state)
+                return critic.to(device)
+        raise ValueError(
+            f"{path} was saved with another extractor: pass features_extractor_class={contents['extractor']} "
+            "and the same features_extractor_kwargs"
+        )
 
 
-# Torch gives tensors to other processes in shared memory, where a worker's training would overwrite the sender's weights.
-ForkingPickler.register(NeuralTDCritic, lambda critic: (pickle.loads, (pickle.dumps(critic),)))
+def _by_value(critic: NeuralTDCritic) -> tuple[Callable[[bytes], NeuralTDCritic], tuple[bytes]]:
+    """Torch gives tensors to other processes in shared memory, where a worker's training would overwrite the sender's."""
+    return pickle.loads, (pickle.dumps(critic),)
 
 
-def _joined(reports: list[Report]) -> Report:
-    """One report for batches of equal length."""
-    n_updates, errors, explained, distances, bound, _ = zip(*map(astuple, reports), strict=True)
-    return Report(sum(n_updates), fmean(np.square(errors)) ** 0.5, fmean(explained), distances[-1], fmean(bound))
-
-
-def _select(space: spaces.Space, keys: Sequence[str] | None) -> spaces.Space:
-    if keys is None:
-        return space
-    if not isinstance(space, spaces.Dict) or isinstance(keys, str) or not keys or not set(keys) <= set(space.keys()):
-        raise ValueError(f"observation_keys must be a list of keys of a Dict space, got {keys!r} for {space}")
-    return spaces.Dict([(key, part) for key, part in space.items() if key in keys])
+ForkingPickler.register(NeuralTDCritic, _by_value)

@@ -202,15 +202,6 @@ def test_an_extractor_of_dicts_is_refused():
         NeuralTDCritic(spaces.Dict(image=IMAGE), features_extractor_class=CombinedExtractor)
 
 
-def test_an_image_critic_of_format_1_loads():
-    (images, places), critic, loaded = pictures(64), small_critic(IMAGE, None), small_critic(IMAGE, None)
-    critic.update(one_step(images, places))
-    state = critic.state_dict() | {"_extra_state": th.tensor([1, 0.9])}
-    del state["encoder.ranges"]
-    loaded.load_state_dict(state)
-    np.testing.assert_array_equal(loaded.predict(images), critic.predict(images))
-
-
 def test_a_channel_first_critic_takes_the_images_of_the_env():
     images, places = pictures(64)
     critic = small_critic(spaces.Box(0, 255, (3, 12, 10), np.uint8), None, max_updates=640)

@@ -102,6 +102,20 @@ def test_a_killed_save_leaves_the_old_file(saved):
     child.start()
     child.join()
     assert child.exitcode == -signal.SIGKILL and path.read_bytes() == b"old"
+    assert sys.platform != "linux" or list(path.parent.iterdir()) == [path]
+
+
+def test_without_unnamed_files_a_later_save_removes_an_abandoned_draft(saved, monkeypatch):
+    thing, path = saved
+    monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    abandoned, in_use = path.with_name(".saving-" + "a" * 16), path.with_name(".saving-" + "b" * 16)
+    abandoned.touch()
+    in_use.touch()
+    os.utime(abandoned, (0, 0))
+    path.write_bytes(b"old")
+    thing.save(path)
+    assert isinstance(type(thing).load(path), type(thing))
+    assert set(path.parent.iterdir()) == {path, in_use}
 
 
 @pytest.mark.parametrize("damage", ["empty", "half", "last bytes", "flipped", "text"])
@@ -194,8 +208,14 @@ def go_on(critic):
     return critic.predict(*INPUTS)
 
 
+class OwnCritic(NeuralTDCritic):
+    pass
+
+
 @needs_fork
-def test_forked_workers(critic):
+@pytest.mark.parametrize("cls", [NeuralTDCritic, OwnCritic])
+def test_forked_workers(critic, cls):
+    critic.__class__ = cls
     with multiprocessing.get_context("fork").Pool(1) as pool:
         values = pool.apply_async(go_on, [critic]).get(timeout=120)
     np.testing.assert_array_equal(values, go_on(critic))  # which fails if the worker trained this critic's own tensors

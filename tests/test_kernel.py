@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from scipy.special import logsumexp
 
 from sb3_neural_td.core import kernel, network
-from sb3_neural_td.core.minibatch import DeepNetwork
+from sb3_neural_td.core.minibatch import TorchNetwork
 from sb3_neural_td.core.network import WideNetwork
 from sb3_neural_td.core.problem import Inputs, Problem
 
@@ -173,7 +173,7 @@ def test_the_kernel_never_leaves_the_ball(seed, width, d, codes, period, log_rad
 def test_mini_batches_never_leave_the_balls(seed, width, depth, adaptive, log_radius, log_step):
     case, generator = Case(width, n_updates=24, seed=seed), th.Generator().manual_seed(seed)
     layers = [th.tensor(case.w0.T).float()] + [th.randn(width, width, generator=generator) for _ in range(depth - 1)]
-    net = DeepNetwork(layers, th.tensor(case.b).float(), 10**log_step, 10**log_radius, batch_size=8, adaptive=adaptive)
+    net = TorchNetwork(layers, th.tensor(case.b).float(), 10**log_step, 10**log_radius, batch_size=8, adaptive=adaptive)
     net.learn(case.problem, case.order, np.inf, horizon=8)
     assert_inside(net)
 
@@ -182,7 +182,7 @@ def test_mini_batches_never_leave_the_balls(seed, width, depth, adaptive, log_ra
 @given(seeds, widths, sizes, st.sampled_from([(), (3,)]), st.integers(1, 3), st.sampled_from([np.inf, 3.0]), st.floats(0.1, 5))
 def test_the_kernel_is_the_mini_batch_update_with_one_row(seed, width, d, codes, k, beta, radius):
     case = Case(width, d, codes, k, n_updates=12, seed=seed)
-    deep = DeepNetwork([th.tensor(case.w0.T).float()], th.tensor(case.b).float(), 0.5, radius, adaptive=False)
+    deep = TorchNetwork([th.tensor(case.w0.T).float()], th.tensor(case.b).float(), 0.5, radius, adaptive=False)
     for t in range(case.n_updates):
         deep.step(case.problem, case.order[t : t + 1], beta, 1 / (t + 2))
     assert_same_move(case.train(case.wide(radius), beta)[0], deep.balls(deep.average)[0].numpy().T, case.w0)

@@ -77,8 +77,8 @@ def test_baird_star_stays_inside_the_bound_of_the_ball(step_size):
     report = critic.fit(data)
     assert 0 < report.distance <= 5.001
     # The network starts at 0 and is 1-Lipschitz in its weights.
-    assert np.abs(critic.predict(features) - critic.learner.shift).max() <= 5 * critic.learner.scale
-    assert critic.learner.scale <= 2 / (1 - 0.99)
+    assert np.abs(critic.predict(features) - critic.learner.units.shift).max() <= 5 * critic.value_scale
+    assert critic.value_scale <= 2 / (1 - 0.99)
     assert step_size < 100 or report.bound_fraction > 0.5
 
 

@@ -102,8 +102,10 @@ def test_a_hundred_times_the_step_size_stays_in_the_ball():
     model = DQN("MlpPolicy", "CartPole-v1", policy_kwargs={"critic_kwargs": {"step_size": 100.0}}, seed=0).learn(1500)
     scores, learner = model.critic.action_values(model.replay_buffer.observations[:1000, 0]), model.critic.learner
     assert model.logger.name_to_value["critic/bound_fraction"] > 0.1
-    assert np.abs(scores - learner.shift).max() <= learner.scale * model.critic.options.radius
-    assert max(abs(learner.shift), learner.scale) <= 101  # so the bound cannot drift: no CartPole value exceeds 100
+    assert np.abs(scores - learner.units.shift).max() <= learner.units.scale * model.critic.options.radius
+    assert (
+        max(abs(learner.units.shift), learner.units.scale) <= 101
+    )  # so the bound cannot drift: no CartPole value exceeds 100
 
 
 def test_training_on_a_loaded_replay_buffer(tmp_path):

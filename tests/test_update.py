@@ -93,7 +93,7 @@ def test_a_change_of_scale_keeps_the_predictions(stretch, gain, offset):
     feed(critic, lambda x: np.sin(2 * x), 20)
     x = np.random.default_rng(0).uniform(-stretch, stretch, (1000, 1))
     before = critic.predict(x)
-    assert critic.stream.follow([x], gain * before + offset, 1000)
+    assert critic.scales.follow([x], gain * before + offset, 1000)
     assert relative_error(critic.predict(x), before) < 0.1
 
 

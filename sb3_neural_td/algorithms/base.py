@@ -16,11 +16,12 @@ from stable_baselines3.common.save_util import load_from_zip_file
 
 from sb3_neural_td.acting.normalization import set_for_now
 from sb3_neural_td.algorithms.units import Units
-from sb3_neural_td.core.options import Options
+from sb3_neural_td.core.options import OPTION_NAMES
 from sb3_neural_td.critic import NeuralTDCritic
-from sb3_neural_td.encoding.encoder import is_categorical
-from sb3_neural_td.encoding.spaces import categories, subspaces
+from sb3_neural_td.defaults import Use
+from sb3_neural_td.encoding.spaces import categories, is_categorical, subspaces
 from sb3_neural_td.storage.files import atomic_write
+from sb3_neural_td.storage.migrations import upgrade_critic_state
 from sb3_neural_td.storage.models import upgrade_units
 
 SelfAlgorithm = TypeVar("SelfAlgorithm", bound="NeuralTDAlgorithm")
@@ -44,7 +45,7 @@ class WithCritic(BasePolicy):
         try:
             super().__init__(*args, **kwargs)
         except TypeError as error:  # only now, because a user's own policy may take a width or a depth
-            if named := [name for name in Options.__dataclass_fields__ if name in kwargs and repr(name) in str(error)]:
+            if named := [name for name in OPTION_NAMES if name in kwargs and repr(name) in str(error)]:
                 raise TypeError(f"{named[0]} is an option of the critic: put it in policy_kwargs' critic_kwargs") from error
             raise
         for space in [*subspaces(self.observation_space), self.action_space]:
@@ -56,9 +57,9 @@ class WithCritic(BasePolicy):
     def critics(self) -> list[NeuralTDCritic]:
         return [self.critic]
 
-    def new_critic(self, action_space: spaces.Space | None, index: int = 0, **defaults: Any) -> NeuralTDCritic:
+    def new_critic(self, action_space: spaces.Space | None, index: int = 0, use: Use = "values") -> NeuralTDCritic:
         """A critic seeded by the model's seed, without drawing from the generators that the actor uses."""
-        kwargs: dict[str, Any] = {"seed": th.initial_seed() % 2**63} | defaults | self.critic_options
+        kwargs: dict[str, Any] = {"seed": th.initial_seed() % 2**63, "use": use} | self.critic_options
         if kwargs["seed"] is not None:
             kwargs["seed"] += index
         return NeuralTDCritic(self.observation_space, action_space, **kwargs)
@@ -75,6 +76,9 @@ class WithCritic(BasePolicy):
     def _load_from_state_dict(self, state: dict[str, th.Tensor], prefix: str, *args: Any) -> None:
         if "units.reward_scale" in state and not any(name.startswith("units.statistics_") for name in state):
             upgrade_units(state, Units(self.observation_space).state_dict(prefix="units."), self.observation_space)
+        for name, module in self.named_modules():
+            if isinstance(module, NeuralTDCritic):
+                upgrade_critic_state(state, f"{prefix}{name}.", module)
         super()._load_from_state_dict(state, prefix, *args)
 
     def save(self, path: str | os.PathLike | IO[bytes]) -> None:

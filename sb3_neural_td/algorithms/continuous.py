@@ -10,7 +10,8 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.sac import policies as sac
 from stable_baselines3.td3 import policies as td3
 
-from sb3_neural_td.algorithms.off_policy import GREEDY_STEP, OffPolicyMixin, ReplayPolicy
+from sb3_neural_td.algorithms.off_policy import OffPolicyMixin, ReplayPolicy
+from sb3_neural_td.defaults import Use
 
 #: A young critic has a clear slope at once, and would drive a deterministic actor's tanh to where it has no gradient left.
 #: So inputs of the tanh beyond this one, which gives 0.987, are pulled back, with this weight in units of the values' spread.
@@ -27,9 +28,8 @@ class ActorMixin(ReplayPolicy):
         self.actor.optimizer = self.new_optimizer(self.actor, lr_schedule(1))
         self.build_critics()
 
-    def _plan_critics(self, mini_batches: bool) -> tuple[int, dict[str, Any]]:
-        steps = {} if mini_batches or isinstance(self, sac.SACPolicy) else {"step_size": GREEDY_STEP}
-        return self.critic_kwargs["n_critics"], {"updates_per_step": 256} | steps
+    def _plan_critics(self) -> tuple[Use, int | None]:
+        return "sac" if isinstance(self, sac.SACPolicy) else "td3", self.critic_kwargs["n_critics"]
 
     def q_values(self, obs: Any, actions: th.Tensor, n_critics: int | None = None) -> th.Tensor:
         """Shape (n, critics), in the algorithm's units: observations as the actor sees them, and actions in [-1, 1]."""
@@ -180,7 +180,7 @@ class DeterministicMixin(ContinuousMixin):
         with last.register_forward_pre_hook(lambda _, given: inputs.extend(given)):
             loss = -self.policy.q_values(observations, self.actor(observations), n_critics=1).mean()
         if isinstance(last, th.nn.Tanh) and inputs:  # a user's own actor may end otherwise
-            scale = self.critic.learner.scale / self.policy.units.reward_scale
+            scale = self.critic.value_scale / self.policy.units.reward_scale
             loss = loss + PULL * scale * (inputs[-1].abs() - SATURATED).relu().square().mean()
         return loss
 

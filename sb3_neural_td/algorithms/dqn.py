@@ -8,9 +8,10 @@ import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.dqn import policies as stock
 
-from sb3_neural_td.algorithms.off_policy import GREEDY_STEP, OffPolicyMixin, ReplayPolicy
+from sb3_neural_td.algorithms.off_policy import OffPolicyMixin, ReplayPolicy
 from sb3_neural_td.core.kernel import backups
 from sb3_neural_td.core.options import checked
+from sb3_neural_td.defaults import Use
 from sb3_neural_td.encoding.arrays import tree_map
 
 
@@ -48,8 +49,8 @@ class DQNMixin(ReplayPolicy):
             )
         self.build_critics()
 
-    def _plan_critics(self, mini_batches: bool) -> tuple[int, dict[str, Any]]:
-        return (1, {}) if mini_batches else (2, {"updates_per_step": 128, "step_size": GREEDY_STEP})
+    def _plan_critics(self) -> tuple[Use, int | None]:
+        return "dqn", None
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         """Format 1 has no twin, so the critic is its own."""
@@ -65,7 +66,7 @@ class DQNMixin(ReplayPolicy):
 
     @property
     def device(self) -> th.device:
-        return self.critic.encoder.mean.device
+        return self.critic.device
 
     def set_training_mode(self, mode: bool) -> None:
         self.training = mode

@@ -9,6 +9,7 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
 from sb3_neural_td.algorithms.base import NeuralTDAlgorithm, WithCritic
 from sb3_neural_td.algorithms.callback import log_report
+from sb3_neural_td.defaults import DQN_CRITICS, Use
 from sb3_neural_td.encoding.arrays import as_array, check_finite, extremes, named_leaves
 from sb3_neural_td.encoding.spaces import arrange
 
@@ -17,8 +18,6 @@ BATCH = 1024
 #: The average of the weights spans ``averaging`` times this share of the work so far, but of so many steps at least and
 #: at most. It is short at first so that values travel fast, and longer later so that they are less noisy.
 MEMORY_SHARE, MIN_MEMORY, MAX_MEMORY = 0.02, 30, 400
-#: The kernel's step size under a greedy policy, which would seek out the noise of longer steps
-GREEDY_STEP = 0.5
 #: Steps between two checks of the scales, once as many have passed
 CHECK_EVERY = 1000
 #: The rows of such a check, in batches
@@ -36,15 +35,15 @@ class ReplayPolicy(WithCritic):
         return super().__getattr__(name)
 
     @abstractmethod
-    def _plan_critics(self, mini_batches: bool) -> tuple[int, dict[str, Any]]:
-        """How many critics to build, and the defaults in which they differ."""
+    def _plan_critics(self) -> tuple[Use, int | None]:
+        """Whose defaults the critics take, and how many to build. None is as many as DQN has by default."""
 
     def build_critics(self) -> None:
-        plain = self.new_critic(self.action_space)
-        n_critics, defaults = self._plan_critics(bool(plain.options.batch_size))
-        if plain.options.batch_size:
-            defaults["updates_per_step"] = 8 if plain.encoder.images else 64
-        self.critic, *twins = (self.new_critic(self.action_space, i, **defaults) for i in range(n_critics))
+        use, n_critics = self._plan_critics()
+        self.critic = self.new_critic(self.action_space, use=use)
+        twins = [
+            self.new_critic(self.action_space, i, use) for i in range(1, n_critics or DQN_CRITICS[self.critic.options.network])
+        ]
         self.twins = th.nn.ModuleList(twins)
 
     @property
@@ -117,16 +116,16 @@ class OffPolicyMixin(NeuralTDAlgorithm):
         size = options.batch_size or BATCH
         while self._owed > 0:
             self._owed -= size
-            if (done := self.critic.learner.n_updates) >= self._check_at:
+            if (done := self.critic.n_updates) >= self._check_at:
                 parts, targets = self._backed_up(CHECK_BATCHES * size)
                 for critic in critics:
-                    critic.stream.follow(parts, targets, len(targets))
-                self._check_at = self.critic.learner.n_updates + min(done, CHECK_EVERY * options.updates_per_step)
+                    critic.scales.follow(parts, targets, len(targets))
+                self._check_at = self.critic.n_updates + min(done, CHECK_EVERY * options.updates_per_step)
             parts, targets = self._backed_up(size)
             span = np.clip(MEMORY_SHARE * done / options.updates_per_step, MIN_MEMORY, MAX_MEMORY) * options.updates_per_step
             for critic in critics:
-                report = critic.stream.regress(parts, targets, span)
-            log_report(self.logger, report, self.critic.learner.n_updates)
+                report = critic.scales.regress(parts, targets, span)
+            log_report(self.logger, report, self.critic.n_updates)
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         state_dicts, tensors = super()._get_torch_save_params()

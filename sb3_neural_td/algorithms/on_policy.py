@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import stable_baselines3 as sb3
@@ -88,7 +87,6 @@ class A2C(OnPolicyMixin, sb3.A2C):
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        critic = self.critic
-        if critic.encoder.images and "updates_per_step" not in self.policy.critic_options:
-            # Its actor moves after every few steps, and would chase the errors of a critic that lags.
-            critic.options = critic.learner.options = replace(critic.options, updates_per_step=4)
+        critic = self.policy.new_critic(self.critic.action_space, use="a2c")
+        self.critic = self.policy.critic = critic.to(self.device)
+        self._share_gamma()

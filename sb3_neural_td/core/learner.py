@@ -1,14 +1,15 @@
 """The one learner: it keeps a network in standard units and trains it toward λ-returns."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_neural_td.core.kernel import backups
-from sb3_neural_td.core.network import Network
+from sb3_neural_td.core.backups import ValueBound
+from sb3_neural_td.core.network import Network, ValueUnits
 from sb3_neural_td.core.options import Options
 from sb3_neural_td.core.problem import Inputs, Problem, lambda_returns
 
@@ -16,6 +17,13 @@ from sb3_neural_td.core.problem import Inputs, Problem, lambda_returns
 CHUNK = 2**17
 #: A stream's average spans at most ``averaging`` times the updates made for this many steps
 STREAM_MEMORY = 2000
+SMALLEST_SCALE = 1e-20
+#: The spread of constant values is kept above their rounding error, at this share of their size
+ROUNDING = 1e-6
+#: Returns that vary by less than this share of the scale, or of their mean, count as constant
+FLAT = 0.01
+#: After a change of units, the network is refitted with at most so many updates a row
+MAX_REFITS = 50
 
 
 @dataclass(frozen=True)
@@ -40,70 +48,80 @@ class Report:
 
 
 class Learner(nn.Module):
-    """A network whose output f stands for the value ``shift + scale * f``."""
+    """
+    A network whose output f stands for the value ``shift + scale * f``.
+
+    All its state is in floating-point buffers, on which users may do arithmetic. So each is made valid as it is read.
+    """
+
+    shift_and_scale: th.Tensor
+    work: th.Tensor
+    seed_halves: th.Tensor
 
     def __init__(self, network: Network, options: Options, seed: int) -> None:
         super().__init__()
-        self.network, self.options, self.seed = network, options, seed
-        self.shift, self.scale, self.n_updates = 0.0, 1.0, 0
+        self.network = network
+        self.options = options
+        self.bound = ValueBound()
+        self.register_buffer("shift_and_scale", th.tensor([0, 1], dtype=th.float64))
+        self.register_buffer("work", th.zeros((), dtype=th.float64))
+        self.register_buffer("seed_halves", th.tensor(divmod(seed, 2**32), dtype=th.float64))
 
-    def get_extra_state(self) -> th.Tensor:
-        numbers = [self.shift, self.scale, self.n_updates, *divmod(self.seed, 2**32)]
-        return th.tensor(numbers, dtype=th.float64)
+    @property
+    def units(self) -> ValueUnits:
+        shift, scale = self.shift_and_scale.tolist()
+        return ValueUnits(shift, max(abs(scale), SMALLEST_SCALE))
 
-    def set_extra_state(self, state: Any) -> None:
-        self.shift, self.scale, n_updates, high, low = state.tolist()
-        self.n_updates, self.seed = int(n_updates), int(high) * 2**32 + int(low)
+    def set_units(self, units: ValueUnits) -> None:
+        """Give the network's output another meaning. ``change_units`` keeps the values instead."""
+        self.shift_and_scale.copy_(th.tensor(units, dtype=th.float64))
+
+    @property
+    def n_updates(self) -> int:
+        return whole(self.work.item())
+
+    @property
+    def seed(self) -> int:
+        high, low = map(whole, self.seed_halves.tolist())
+        return (high * 2**32 + low) % 2**64
 
     def rng(self) -> np.random.Generator:
         """A generator that depends only on the seed and the work done, so that it needs no saving."""
         return np.random.default_rng([self.seed, self.n_updates])
 
     def forward(self, inputs: Inputs) -> th.Tensor:
-        return self.shift + self.scale * self.network(inputs)
+        outputs = self.network(inputs)
+        shift, scale = self.shift_and_scale.to(outputs.dtype).unbind()
+        return shift + scale.abs() * outputs
 
     def values(self, inputs: Inputs, rows: np.ndarray) -> np.ndarray:
-        if not self.scale:  # while ``start`` looks for the units
-            return np.full(len(rows), self.shift)
-        return self.shift + self.scale * self.network.outputs(inputs, rows).astype(np.float64)
+        return self.units.values(self.network.outputs(inputs, rows))
 
     def choice_values(self, inputs: Inputs, k: int) -> np.ndarray:
-        return self.shift + self.scale * self.network.choice_outputs(inputs, k).astype(np.float64)
-
-    def back_up(self, problem: Problem, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """r + γ V(s') and the candidates' scores."""
-        scores = self.values(problem.inputs, problem.next_rows[rows].ravel()).reshape(len(rows), -1)
-        next_values = scores[:, 0] if scores.shape[1] == 1 else backups(scores, problem.probabilities[rows], problem.beta)
-        return problem.rewards[rows] + problem.discounts[rows] * next_values, scores
+        return self.units.values(self.network.choice_outputs(inputs, k))
 
     def compute_returns(self, problem: Problem, rows: np.ndarray, td_lambda: float) -> np.ndarray:
         """Renew the λ-returns of ``rows`` (oldest first) with the averaged network; return their one-step targets."""
-        if len(rows) > CHUNK:
-            newest_first = [self.compute_returns(problem, part, td_lambda) for part in _chunks(rows)[::-1]]
-            return np.concatenate(newest_first[::-1])
-        one_step, scores = self.back_up(problem, rows)
-        following = scores[:, 0].copy()
-        if scores.shape[1] > 1 and (linked := problem.successors[rows] >= 0).any():
-            following[linked] = self.values(problem.inputs, problem.successors[rows[linked]])
-        lambda_returns(problem.returns, rows, one_step, following, problem.discounts, problem.successors, td_lambda)
-        return one_step
+        return _renew_returns(problem, rows, td_lambda, lambda at: self.values(problem.inputs, at))
+
+    def one_step_targets(self, problem: Problem, rows: np.ndarray) -> np.ndarray:
+        """r + γ V(s') by the averaged network."""
+        return _back_up(problem, rows, lambda at: self.values(problem.inputs, at))[0]
 
     def set_targets(self, problem: Problem, rows: np.ndarray) -> None:
         """Aim ``rows`` at their λ-returns. Those with no successor, and all at λ = 0, bootstrap from the live weights."""
-        if len(rows) > CHUNK:
-            for part in _chunks(rows):
-                self.set_targets(problem, part)
-            return
-        live = (problem.successors[rows] < 0) | (self.options.td_lambda == 0)
-        discounts = problem.discounts[rows] * live
-        known = np.where(live, problem.rewards[rows], problem.returns[rows])
-        problem.targets[rows] = (known - (1 - discounts) * self.shift) / self.scale
-        problem.live_discounts[rows] = discounts
+        shift, scale = self.units
+        for part in _chunks(rows):
+            live = (problem.successors[part] < 0) | (self.options.td_lambda == 0)
+            discounts = problem.discounts[part] * live
+            known = np.where(live, problem.rewards[part], problem.returns[part])
+            problem.targets[part] = (known - (1 - discounts) * shift) / scale
+            problem.live_discounts[part] = discounts
 
     def learn(self, problem: Problem, order: np.ndarray, span: float) -> float:
         """Train on the rows in ``order``, averaging over a share of the last ``span`` updates."""
-        self.n_updates += len(order)
-        return self.network.learn(problem, order, problem.beta * self.scale, self.options.averaging * span)
+        self.work.fill_(self.n_updates + len(order))
+        return self.network.learn(problem, order, problem.beta * self.units.scale, self.options.averaging * span)
 
     def stream_span(self, n_updates: int) -> float:
         """A bounded span, so that the average keeps up with a changing policy."""
@@ -117,43 +135,84 @@ class Learner(nn.Module):
             an actor no advantages to follow; values that sink from 0 sink last where it has seldom been.
         """
         self.network.reset()
+        self.work.zero_()
+        rewards = problem.rewards[rows]
         ending = np.sum(1 - problem.discounts[rows])
-        self.shift, self.scale, self.n_updates = float(problem.rewards[rows].sum() / ending) if ending else 0.0, 0.0, 0
-        self.compute_returns(problem, rows, td_lambda=1.0)
-        flat = optimistic and problem.returns[rows].std() < -0.01 * self.shift
-        if flat and np.isclose(problem.rewards[rows], np.median(problem.rewards[rows]), 1e-5, 0).mean() > 0.5:
-            self.shift = 0.0
-            self.compute_returns(problem, rows, td_lambda=1.0)
-        self.shift, self.scale = units_of(problem.returns[rows])
+        constant = float(rewards.sum() / ending) if ending else 0.0
+        returns = _observed_returns(problem, rows, constant)
+        if optimistic and returns.std() < -FLAT * constant and _mostly_equal(rewards):
+            returns = _observed_returns(problem, rows, 0.0)
+        self.set_units(units_of(returns))
 
-    def change_units(self, inputs: Inputs, values: np.ndarray, shift: float, scale: float) -> None:
-        """Adopt new units, then refit the network so that it gives the old ``values`` at the first rows of ``inputs``."""
-        factor = self.scale / scale
-        if factor < 0.01:  # next to the new scale there is nothing to keep, and tiny weights learn slowly
-            self.network.reset()
-        else:
-            self.network.multiply_output(min(factor, 1))  # doubled again and again, the weights would fill the ball
-        self.shift, self.scale = shift, scale
-        problem, size = Problem.regression(inputs, values), int(np.ceil(len(values) * min(self.options.updates_per_step, 50)))
+    def change_units(self, inputs: Inputs, values: np.ndarray, units: ValueUnits, inputs_moved: bool) -> None:
+        """
+        Adopt new units, and keep giving the old ``values`` at the first rows of ``inputs``.
+
+        :param inputs_moved: Whether those rows are encoded with other scales than the network has learned on
+        """
+        exact = self.network.change_units(self.units, units)
+        self.set_units(units)
+        if exact and not inputs_moved:
+            return
+        problem = Problem.regression(inputs, values)
         self.set_targets(problem, np.arange(len(values)))
+        size = math.ceil(len(values) * min(self.options.updates_per_step, MAX_REFITS))
         self.learn(problem, self.rng().integers(len(values), size=size, dtype=np.int32), size)
 
     def errors(self, problem: Problem, rows: np.ndarray, one_step: np.ndarray) -> tuple[float, float]:
         """The ``td_error`` and ``explained_variance`` of a report. Constant returns that are met count as explained."""
-        values, returns = self.values(problem.inputs, rows), problem.returns[rows]
-        explained = 1 - np.var(returns - values) / max(np.var(returns), (1e-2 * self.scale) ** 2)
-        return rms(one_step - values), float(explained)
+        values = self.values(problem.inputs, rows)
+        returns = problem.returns[rows]
+        variance = max(np.var(returns), (FLAT * self.units.scale) ** 2)
+        return rms(one_step - values), float(1 - np.var(returns - values) / variance)
 
 
-def units_of(values: np.ndarray) -> tuple[float, float]:
-    """Mean and spread. The spread of constant values is kept above their rounding error."""
+def units_of(values: np.ndarray) -> ValueUnits:
+    """Mean and spread."""
     mean = float(values.mean())
-    return mean, max(float(values.std()), 1e-6 * abs(mean), 1e-20)
-
-
-def _chunks(rows: np.ndarray) -> list[np.ndarray]:
-    return [rows[at : at + CHUNK] for at in range(0, len(rows), CHUNK)]
+    return ValueUnits(mean, max(float(values.std()), ROUNDING * abs(mean), SMALLEST_SCALE))
 
 
 def rms(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))
+
+
+def whole(number: float) -> int:
+    """The count that a floating-point buffer stands for."""
+    return max(round(number), 0) if math.isfinite(number) else 0
+
+
+def _back_up(problem: Problem, rows: np.ndarray, values: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """r + γ V(s') and the candidates' scores, where ``values`` scores rows of the problem's table."""
+    scores = values(problem.next_rows[rows].ravel()).reshape(len(rows), -1)
+    return problem.rewards[rows] + problem.discounts[rows] * problem.backup(rows)(scores[None]), scores
+
+
+def _renew_returns(
+    problem: Problem, rows: np.ndarray, td_lambda: float, values: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """Write the λ-returns of ``rows`` under ``values``, and return their one-step targets."""
+    newest_first = []
+    for part in reversed(_chunks(rows)):
+        one_step, scores = _back_up(problem, part, values)
+        following = scores[:, 0].copy()
+        linked = problem.successors[part] >= 0
+        if scores.shape[1] > 1 and linked.any():
+            following[linked] = values(problem.successors[part[linked]])
+        lambda_returns(problem.returns, part, one_step, following, problem.discounts, problem.successors, td_lambda)
+        newest_first.append(one_step)
+    return np.concatenate(newest_first[::-1])
+
+
+def _observed_returns(problem: Problem, rows: np.ndarray, constant: float) -> np.ndarray:
+    """The discounted sums of the rewards, with a constant value where the data stops."""
+    _renew_returns(problem, rows, 1.0, lambda at: np.full(len(at), constant))
+    return problem.returns[rows]
+
+
+def _mostly_equal(rewards: np.ndarray) -> bool:
+    return bool(np.isclose(rewards, np.median(rewards), rtol=1e-5, atol=0).mean() > 0.5)
+
+
+def _chunks(rows: np.ndarray) -> list[np.ndarray]:
+    return [rows[at : at + CHUNK] for at in range(0, len(rows), CHUNK)]

@@ -15,9 +15,13 @@ from sb3_neural_td.core.problem import Inputs, Problem
 _SWAPPING = threading.Lock()
 #: About the pixels in one pass without gradients. More would leave the cache, and be paged in afresh each time.
 PIXELS = 2**19
+#: A round of ``fit`` is this many times shorter than the wide network's, but holds at least ``FEWEST_BATCHES``
+ROUND_DIVISOR = 8
+IMAGE_ROUND_DIVISOR = 64
+FEWEST_BATCHES = 8
 
 
-class DeepNetwork(Network):
+class TorchNetwork(Network):
     """
     ReLU layers under the fixed output m^(-1/2) b, with one ball a layer. One layer is the paper's network.
 
@@ -31,6 +35,7 @@ class DeepNetwork(Network):
 
     moments: th.Tensor
     n_steps: th.Tensor
+    fits_on_samples = True
 
     def __init__(
         self,
@@ -46,15 +51,20 @@ class DeepNetwork(Network):
         parameters = [dict(extractor.named_parameters()) for extractor in extractors]
         tensors = [tensor.detach() for named in parameters for tensor in named.values()] + layers
         super().__init__(th.cat([tensor.flatten() for tensor in tensors]), signs / len(signs) ** 0.5, step_size, radius)
-        self.shapes, self.names = [tensor.shape for tensor in tensors], [list(named) for named in parameters]
-        self.batch_size, self.adaptive, self.gain = batch_size, adaptive, gain
+        self.shapes = [tensor.shape for tensor in tensors]
+        self.names = [list(named) for named in parameters]
+        self.batch_size = batch_size
+        self.adaptive = adaptive
+        self.gain = gain
         self.register_buffer("moments", self.initial.new_zeros(2, len(self.initial)))
         self.register_buffer("n_steps", th.zeros(()))
         self.extractors = nn.ModuleList(extractors).eval()  # a value must not depend on the rest of its batch
         for module in self.extractors.modules():
-            for name, _ in list(module.named_parameters(recurse=False)):
-                delattr(module, name)
-                module.register_buffer(name, th.empty(0), persistent=False)
+            _strip(module)
+
+    def round_size(self, n_rows: int) -> int:
+        divisor = IMAGE_ROUND_DIVISOR if self.extractors else ROUND_DIVISOR
+        return max(FEWEST_BATCHES * self.batch_size, super().round_size(n_rows) // divisor)
 
     def reset(self) -> None:
         super().reset()
@@ -107,6 +117,8 @@ class DeepNetwork(Network):
         return self.outputs(choices, np.arange(len(rows))).reshape(-1, k)
 
     def learn(self, problem: Problem, order: np.ndarray, beta: float, horizon: float) -> float:
+        self.moments[1].clamp_(min=0)  # a user may have added noise to the state
+        self.n_steps.clamp_(min=0)
         batches = np.array_split(order, max(round(len(order) / self.batch_size), 1))
         return float(np.mean([self.step(problem, rows, beta, len(rows) / (len(rows) + horizon)) for rows in batches]))
 
@@ -138,6 +150,18 @@ class DeepNetwork(Network):
         bound = self.project(self.live)
         self.average.lerp_(self.live, rate)
         return bound
+
+
+def _strip(module: nn.Module) -> None:
+    """Take a module's parameters away, and leave only floating-point tensors in its state dict."""
+    for name, _ in list(module.named_parameters(recurse=False)):
+        delattr(module, name)
+        module.register_buffer(name, th.empty(0), persistent=False)
+    for name, buffer in list(module.named_buffers(recurse=False)):
+        if name == "num_batches_tracked":  # batch normalisation insists on loading it
+            module.register_buffer(name, buffer.double())
+        elif not buffer.is_floating_point() or buffer.numel() == 0:
+            module.register_buffer(name, buffer, persistent=False)
 
 
 def _pixels(images: th.Tensor, largest: th.Tensor) -> th.Tensor:

@@ -1,6 +1,8 @@
 """The paper's network, trained one row at a time by the compiled kernel."""
 
+import math
 from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch as th
@@ -12,6 +14,21 @@ from sb3_neural_td.core.simd import LANES
 
 #: Weights visited in one call of the kernel. Between calls, Python can see Ctrl-C.
 WORK_PER_CALL = 2**29
+#: A round of ``fit`` trains on as many rows as the data has, within these limits, or on a quarter of them if that is more
+SMALLEST_ROUND = 2**15
+LARGEST_ROUND = 2**17
+#: Next to a scale that has grown by more than this factor there is nothing to keep, and tiny weights learn slowly
+LARGEST_GROWTH = 100
+
+
+class ValueUnits(NamedTuple):
+    """A network's output f stands for the value ``shift + scale * f``."""
+
+    shift: float
+    scale: float
+
+    def values(self, outputs: np.ndarray) -> np.ndarray:
+        return self.shift + self.scale * outputs.astype(np.float64)
 
 
 class Network(nn.Module, ABC):
@@ -25,10 +42,13 @@ class Network(nn.Module, ABC):
     live: th.Tensor
     average: th.Tensor
     signs: th.Tensor
+    #: Whether ``fit`` should encode a sample for each round, because a round trains on a small share of the rows
+    fits_on_samples: ClassVar[bool] = False
 
     def __init__(self, weights: th.Tensor, signs: th.Tensor, step_size: float, radius: float) -> None:
         super().__init__()
-        self.step_size, self.radius = float(step_size), float(radius)
+        self.step_size = float(step_size)
+        self.radius = float(radius)
         for name in ("initial", "live", "average"):
             self.register_buffer(name, weights.clone(memory_format=th.contiguous_format))
         self.register_buffer("signs", signs.contiguous())
@@ -58,6 +78,19 @@ class Network(nn.Module, ABC):
         :return: The share of projections that found the weights outside a ball
         """
 
+    def round_size(self, n_rows: int) -> int:
+        """The updates in one round of ``fit`` on so many rows."""
+        return max(SMALLEST_ROUND, min(n_rows, LARGEST_ROUND), n_rows // 4)
+
+    def change_units(self, old: ValueUnits, new: ValueUnits) -> bool:
+        """Move toward the outputs that stand for the same values in new units. Return whether that was exact."""
+        factor = old.scale / new.scale
+        if factor < 1 / LARGEST_GROWTH:
+            self.reset()
+        else:
+            self.multiply_output(min(factor, 1))  # doubled again and again, the weights would fill the ball
+        return False
+
     def distance(self) -> float:
         """The largest distance of the averaged weights from the centre of their ball."""
         return max(float(offset.norm()) for offset in self.balls(self.average - self.initial))
@@ -66,7 +99,8 @@ class Network(nn.Module, ABC):
         """Move ``weights`` to the nearest point of each ball; return whether they were outside one."""
         bound = False
         for part, centre in zip(self.balls(weights), self.balls(self.initial), strict=True):
-            if (distance := float(th.dist(part, centre))) > self.radius:
+            distance = float(th.dist(part, centre))
+            if distance > self.radius:
                 part.lerp_(centre, 1 - self.radius / distance)
                 bound = True
         return bound
@@ -105,7 +139,9 @@ class WideNetwork(Network):
         padding = (0, -m % LANES)  # neurons with b = 0 neither count nor learn
         blocks = nn.functional.pad(weights.float(), padding).reshape(d, -1, LANES).transpose(0, 1).reshape(-1, LANES)
         super().__init__(blocks, nn.functional.pad(signs.float() / m**0.5, padding).reshape(-1, LANES), step_size, radius)
-        self.width, self.period = m, period
+        self.width = m
+        self.period = period
+        #: A bound on |Q| inside the ball
         self.largest = float(weights.norm()) + self.radius
 
     def matrix(self) -> th.Tensor:
@@ -124,14 +160,15 @@ class WideNetwork(Network):
 
     def outputs(self, inputs: Inputs, rows: np.ndarray) -> np.ndarray:
         arguments = (self.average.cpu().numpy(), self.signs.cpu().numpy(), inputs.values, inputs.columns)
-        rows, size = rows.astype(np.int32, copy=False), self._rows_per_call(inputs)
+        rows = rows.astype(np.int32, copy=False)
+        size = self._rows_per_call(inputs)
         return np.concatenate([kernel.outputs(*arguments, rows[at : at + size]) for at in range(0, len(rows), size)])
 
     def choice_outputs(self, inputs: Inputs, k: int) -> np.ndarray:
         return kernel.choice_outputs(self.average.cpu().numpy(), self.signs.cpu().numpy(), inputs.values, inputs.columns, k)
 
     def learn(self, problem: Problem, order: np.ndarray, beta: float, horizon: float) -> float:
-        rates = np.full(-(-len(order) // self.period), self.period / (self.period + horizon))
+        rates = np.full(math.ceil(len(order) / self.period), self.period / (self.period + horizon))
         return self.run(problem, order, beta, rates)
 
     def run(self, problem: Problem, order: np.ndarray, beta: float, rates: np.ndarray, largest: float = 0.0) -> float:
@@ -141,7 +178,9 @@ class WideNetwork(Network):
         arrays: tuple[np.ndarray, ...] = (live.numpy(), initial.numpy(), average.numpy(), signs.numpy(), *problem.inputs[:2])
         arrays += (problem.targets, problem.live_discounts, problem.next_rows, problem.probabilities)
         settings = (self.step_size, self.radius, max(self.largest, largest), self.period)
-        order, size, n_bound = order.astype(np.int32, copy=False), self._rows_per_call(problem.inputs), 0
+        order = order.astype(np.int32, copy=False)
+        size = self._rows_per_call(problem.inputs)
+        n_bound = 0
         for at in range(0, len(order), size):
             n_bound += kernel.td_updates(*arrays, float(beta), order[at : at + size], *settings, rates[at // self.period :])
         self.live.copy_(live)

@@ -1,23 +1,15 @@
-"""The critic's options, their ranges, and the network that they describe."""
+"""The critic's options: their ranges, and how those that were given become a full set."""
 
 import math
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
 from numbers import Integral, Real
-from typing import Any, cast
+from typing import Literal, cast, get_args, overload
 
-import torch as th
-from torch import nn
-
-from sb3_neural_td.core.minibatch import DeepNetwork
-from sb3_neural_td.core.network import Network, WideNetwork
-
-MAX_WEIGHTS = 2**26
-#: With long steps, noisy targets can switch off every neuron at an input, and then nothing is learned there again.
-#: So one pair in so many starts with weights that are so much larger, and whose gates hardly move.
-STURDY_EVERY, STURDY_GAIN = 8, 16.0
+from sb3_neural_td.defaults import MINI_BATCH_NETWORK, GivenOptions, NetworkKind, Trait, Use, defaults_for
 
 #: name: (type, lowest, highest)
-_RANGES = {
+_RANGES: dict[str, tuple[type, float, float]] = {
     "gamma": (Real, 0, 1),
     "seed": (Integral, 0, 2**64 - 1),
     "width": (Integral, 2, 2**16),
@@ -38,90 +30,92 @@ _RANGES = {
 }
 
 
-def checked(name: str, value: Any, allowed: tuple[type, float, float] | None = None) -> Any:
+@overload
+def checked(name: Literal["seed"], value: object) -> int: ...  # type: ignore[overload-overlap]
+@overload
+def checked(name: str, value: object, allowed: tuple[type, float, float] | None = None) -> float: ...
+def checked(name: str, value: object, allowed: tuple[type, float, float] | None = None) -> float:
     """Return ``value`` as a Python number, or raise if it is outside ``allowed`` (by default, the option's range)."""
     kind, low, high = allowed or _RANGES[name]
-    number: Any = int(value) if kind is Integral and isinstance(value, float) and value.is_integer() else value  # as in 1e5
-    if isinstance(value, bool) or not (isinstance(number, kind) and low <= cast(float, number) <= high):
+    number = cast(float, value)
+    if kind is Integral and isinstance(value, float) and value.is_integer():  # as in 1e5
+        number = int(value)
+    if isinstance(value, bool) or not isinstance(number, kind) or not low <= number <= high:
         noun = "an integer" if kind is Integral else "a number"
         raise ValueError(f"{name} must be {noun} from {low:g} to {high:g}, got {value!r}")
-    return (int if kind is Integral else float)(cast(float, number))
+    return int(number) if kind is Integral else float(number)
 
 
-def count(name: str, value: Any) -> int:
+def count(name: str, value: object) -> int:
     """A positive whole number."""
-    return checked(name, value, (Integral, 1, 2**31 - 1))
+    return int(checked(name, value, (Integral, 1, 2**31 - 1)))
 
 
 @dataclass(frozen=True)
 class Options:
-    """The keyword options of ``NeuralTDCritic``; docs/options.md describes each. None is chosen from the spaces."""
+    """A critic's options with every default filled in. docs/options.md describes each."""
 
-    width: Any = None
-    depth: Any = None
-    radius: Any = None
-    radius_growth: Any = None
-    step_size: Any = None
-    td_lambda: Any = None
-    averaging: Any = None
-    tolerance: Any = None
-    max_updates: Any = None
-    updates_per_step: Any = None
-    window: Any = None
-    batch_size: Any = None
-    fourier_features: Any = None
+    network: NetworkKind
+    width: int
+    depth: int
+    radius: float
+    radius_growth: float
+    step_size: float
+    td_lambda: float
+    averaging: float
+    tolerance: float
+    #: None lets the limit follow the size of the data
+    max_updates: int | None
+    updates_per_step: float
+    window: int
+    #: None for the wide network, which takes one row at a time
+    batch_size: int | None
+    fourier_features: int
 
     def __post_init__(self) -> None:
-        for name, value in self.given().items():
-            object.__setattr__(self, name, checked(name, value))
-        if self.width is not None and self.width % 2:
+        if self.width % 2:
             raise ValueError(f"width must be even, because neurons come in pairs, got {self.width}")
 
-    def given(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self) if getattr(self, field.name) is not None}
-
-    def completed(self, n_numbers: int, has_images: bool) -> "Options":
-        """Fill in the defaults for observations with so many real numbers."""
-        defaults = Options(width=256, depth=1, radius=400, step_size=1.0, td_lambda=0.9, averaging=0.25, tolerance=0.01)
-        defaults = replace(defaults, updates_per_step=50, window=4096, fourier_features=0)
-        if 0 < n_numbers <= 8:  # few inputs: the data is dense enough to resolve sharp features
-            defaults = replace(defaults, step_size=2.0, fourier_features=16)
-        elif n_numbers > 64:  # many: an update costs more, and repeating a row mostly fits its noise
-            defaults = replace(defaults, width=128, updates_per_step=10)
-        if has_images or self.batch_size or (self.depth or 1) > 1:
-            defaults = replace(defaults, radius=100, step_size=1e-3, batch_size=256, updates_per_step=10)
-        if has_images:
-            defaults = replace(defaults, width=128, batch_size=64, updates_per_step=2)
-        elif n_numbers == 0:
-            # The network can hold any table, and on a table the TD(0) solution has the least variance.
-            defaults = replace(defaults, td_lambda=0.0)
-        if self.radius is None and n_numbers and not defaults.batch_size:
-            defaults = replace(defaults, radius_growth=1.25)
-        return replace(defaults, **self.given())
+    def as_kwargs(self) -> GivenOptions:
+        """Keyword options, in plain numbers and strings, that give these options again whatever the defaults are."""
+        return cast(GivenOptions, asdict(self))
 
 
-def make_network(
-    options: Options, n_inputs: int, n_active: int, extractors: tuple[nn.Module, ...], generator: th.Generator
-) -> Network:
-    """
-    Draw a network whose output starts at 0: its last layer holds each neuron twice, with opposite signs.
+OPTION_NAMES = tuple(field.name for field in fields(Options))
 
-    :param n_inputs: d, image features included
-    :param n_active: How many inputs are not zeros of a one-hot code
-    """
-    m = options.width
-    if (n_weights := m * (n_inputs + m * (options.depth - 1))) > MAX_WEIGHTS:
-        raise ValueError(
-            f"{n_inputs:,} inputs at width {m} and depth {options.depth} make {n_weights:,} weights; the limit is "
-            f"{MAX_WEIGHTS:,}. Use a smaller width or a smaller space."
-        )
-    layers = [th.randn(n_inputs, m, generator=generator) / n_active**0.5]
-    layers += [th.randn(m, m, generator=generator) * (2 / m) ** 0.5 for _ in range(options.depth - 1)]
-    if options.batch_size is None:
-        layers[0][:, :: 2 * STURDY_EVERY] *= STURDY_GAIN
-    layers[-1][:, 1::2] = layers[-1][:, ::2]
-    signs = th.tensor([1.0, -1.0]).repeat(m // 2)
-    if options.batch_size is None:
-        # A projection visits all the weights and an update only the active ones: keep its share of the time small.
-        return WideNetwork(layers[0], signs, options.step_size, options.radius, period=64 * n_inputs // n_active)
-    return DeepNetwork(layers, signs, options.step_size, options.radius, options.batch_size, True, n_active**0.5, extractors)
+
+def resolve(given: GivenOptions, traits: frozenset[Trait], use: Use = "values") -> Options:
+    """Check the options that were given, and take the others from the table of defaults."""
+    if use not in get_args(Use):
+        raise ValueError(f"use must be one of {get_args(Use)}, got {use!r}")
+    given = _checked(given)
+    network = _choose_network(given, traits, use)
+    options = _checked(defaults_for(network, traits, use))
+    if "radius" in given:
+        options["radius_growth"] = 0.0
+    options.update(given)
+    options["network"] = network
+    return Options(**{name: options.get(name) for name in OPTION_NAMES})  # type: ignore[arg-type]
+
+
+def _checked(options: Mapping[str, object]) -> GivenOptions:
+    """The options that are not None, in Python's own numbers."""
+    present = {name: value for name, value in options.items() if value is not None}
+    numbers = {name: checked(name, value) for name, value in present.items() if name != "network"}
+    return cast(GivenOptions, present | numbers)
+
+
+def _choose_network(given: GivenOptions, traits: frozenset[Trait], use: Use) -> NetworkKind:
+    needs_batches = "batch_size" in given or given.get("depth", 1) != 1
+    network = given.get("network")
+    if network is None:
+        network = defaults_for(None, traits, use)["network"]
+        if network == "wide" and needs_batches:
+            network = MINI_BATCH_NETWORK
+    if network is None or network not in get_args(NetworkKind):
+        raise ValueError(f"network must be one of {get_args(NetworkKind)}, got {network!r}")
+    if network == "wide" and needs_batches:
+        raise ValueError('network="wide" has one layer and takes one row at a time: give it no depth or batch_size')
+    if network != "torch" and "images" in traits:
+        raise ValueError(f'Images need network="torch", got {network!r}')
+    return network

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sb3_neural_td.core.backups import Backup, Expectation, LogSumExp, Max, Sampled
 from sb3_neural_td.core.simd import compiled
 
 
@@ -54,6 +55,14 @@ class Problem:
     def __post_init__(self) -> None:
         self.returns = np.zeros(len(self.rewards))
         self.targets, self.live_discounts = np.zeros((2, len(self.rewards)), np.float32)
+
+    def backup(self, rows: np.ndarray) -> Backup:
+        """How these rows are backed up. The kernel reads the same choice from ``probabilities`` and ``beta``."""
+        if self.next_rows.shape[1] == 1:
+            return Sampled()
+        if self.probabilities.shape[1]:
+            return Expectation(self.probabilities[rows])
+        return Max() if self.beta == np.inf else LogSumExp(1 / self.beta)
 
     @classmethod
     def regression(cls, inputs: Inputs, targets: np.ndarray) -> "Problem":

@@ -12,8 +12,10 @@ from stable_baselines3.common.buffers import RolloutBuffer
 
 from sb3_neural_td.encoding import arrays
 from sb3_neural_td.encoding.arrays import Parts, as_column, as_flags, as_tree, named_leaves, refuse_rows, take, tree_map
-from sb3_neural_td.storage.files import FORMAT_VERSION, atomic_write, check_version, reading
+from sb3_neural_td.storage.files import atomic_write, check_version, reading
 
+#: Files of transitions have not changed since this format, so earlier releases can still read them
+FORMAT_VERSION = 2
 _TREES = ("observations", "next_observations", "actions", "next_actions", "next_probabilities")
 
 

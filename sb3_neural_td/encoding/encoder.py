@@ -1,7 +1,6 @@
 """From observations and actions to points of the unit sphere."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,9 +8,10 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
+from sb3_neural_td.core.learner import whole
 from sb3_neural_td.core.problem import Inputs
 from sb3_neural_td.encoding.arrays import extremes
-from sb3_neural_td.encoding.spaces import categories, is_image, subspaces
+from sb3_neural_td.encoding.spaces import categories, count_numbers, is_categorical, is_image, subspaces
 
 MAX_INPUTS = 2**16
 #: Numbers in one table of encoded rows, at four bytes each
@@ -27,15 +27,6 @@ CLIP = 10.0
 # Lengths of the parts of an input, where the observation has length 1. An action input counts for half of another.
 CONSTANT, WAVES, ACTION = 0.7, 0.6, 0.5
 FREQUENCY = 2.5
-
-
-def is_categorical(space: spaces.Space) -> bool:
-    return isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
-
-
-def count_numbers(simple_spaces: list[Any]) -> int:
-    """How many real numbers these spaces hold, outside of images."""
-    return sum(math.prod(space.shape) for space in simple_spaces if not is_categorical(space) and not is_image(space))
 
 
 class Encoder(nn.Module):
@@ -79,18 +70,22 @@ class Encoder(nn.Module):
         self.code_values = [self.unit] * (len(sizes) - n_action_codes) + [ACTION * self.unit] * n_action_codes
         self.register_buffer("offsets", th.as_tensor(n_dense + np.cumsum(sizes) - sizes - starts), persistent=False)
         self.register_buffer("constants", th.tensor([CONSTANT, *self.code_values]), persistent=False)
-        self.register_buffer("mean", th.zeros(n_numbers, dtype=th.float64))
-        self.register_buffer("spread", th.ones(n_numbers, dtype=th.float64))
-        self.register_buffer("whitening", th.eye(self.n_observed if self.n_observed <= MAX_WHITENED else 0))
-        self.register_buffer("frequencies", FREQUENCY * th.randn(self.n_observed, n_waves, generator=generator))
-        self.register_buffer("phases", 2 * math.pi * th.rand(n_waves, generator=generator))
-        self.register_buffer("n_fitted", th.zeros((), dtype=th.int64))
-        self.register_buffer("ranges", th.zeros(len(self.images)), persistent=bool(self.images))
+        saved = {
+            "mean": th.zeros(n_numbers, dtype=th.float64),
+            "spread": th.ones(n_numbers, dtype=th.float64),
+            "whitening": th.eye(self.n_observed if self.n_observed <= MAX_WHITENED else 0),
+            "frequencies": FREQUENCY * th.randn(self.n_observed, n_waves, generator=generator),
+            "phases": 2 * math.pi * th.rand(n_waves, generator=generator),
+            "n_fitted": th.zeros((), dtype=th.float64),
+            "ranges": th.zeros(len(self.images)),
+        }
+        for name, tensor in saved.items():
+            self.register_buffer(name, tensor, persistent=tensor.numel() > 0)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
-        if self.images and f"{prefix}mean" in state:  # format 1 has no ranges
-            state.setdefault(f"{prefix}ranges", th.zeros(len(self.images)))
-        super()._load_from_state_dict(state, prefix, *args)
+    @property
+    def n_rows_fitted(self) -> int:
+        """The size of the latest sample that gave the scales or confirmed them."""
+        return whole(self.n_fitted.item())
 
     def forward(self, parts: list[Any], n: Any, states: Any = None) -> tuple[Any, Any]:
         """
@@ -221,10 +216,10 @@ class Encoder(nn.Module):
         change = np.hypot((mean - old_mean)[both] / old_spread[both], np.log(spread[both] / old_spread[both]))
         return bool(both.any() and (np.sqrt(np.mean(change**2)) > 0.5 or change.max() > 1.5))
 
-    def make_extractors(self, factory: Callable[[spaces.Box], nn.Module]) -> tuple[nn.Module, ...]:
-        """One feature extractor for each image."""
+    def image_spaces(self) -> list[spaces.Box]:
+        """The space of each image, with its channels first."""
         made = []
         for space in (self.spaces[i] for i in self.images):
             shape = space.shape if np.argmin(space.shape) == 0 else (space.shape[2], *space.shape[:2])
-            made.append(factory(spaces.Box(space.low.min(), space.high.max(), shape, space.dtype)))
-        return tuple(made)
+            made.append(spaces.Box(space.low.min(), space.high.max(), shape, space.dtype))
+        return made

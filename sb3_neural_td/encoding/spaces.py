@@ -1,7 +1,7 @@
 """Gymnasium spaces: checking batches against them, and describing them in plain data."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,24 @@ def arrange(space: spaces.Space, tree: Any) -> list[Any]:
 def is_image(space: spaces.Space) -> bool:
     """A Box with three axes and at least 8 x 8 pixels."""
     return isinstance(space, spaces.Box) and len(space.shape) == 3 and sorted(space.shape)[1] >= 8
+
+
+def is_categorical(space: spaces.Space | None) -> bool:
+    return isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+
+
+def count_numbers(simple_spaces: Sequence[spaces.Space]) -> int:
+    """How many real numbers these spaces hold, outside of images."""
+    return sum(math.prod(space.shape or ()) for space in simple_spaces if not is_categorical(space) and not is_image(space))
+
+
+def select_keys(space: spaces.Space, keys: Sequence[str] | None) -> spaces.Space:
+    """The part of a Dict space that ``observation_keys`` names."""
+    if keys is None:
+        return space
+    if not isinstance(space, spaces.Dict) or isinstance(keys, str) or not keys or not set(keys) <= set(space.keys()):
+        raise ValueError(f"observation_keys must be a list of keys of a Dict space, got {keys!r} for {space}")
+    return spaces.Dict([(key, part) for key, part in space.items() if key in keys])
 
 
 def categories(space: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_neural_td.core.minibatch import DeepNetwork
+from sb3_neural_td.core.minibatch import TorchNetwork
 from sb3_neural_td.core.network import WideNetwork
 from sb3_neural_td.core.options import checked, count
 from sb3_neural_td.core.problem import Inputs, Problem
@@ -84,7 +84,7 @@ def population_td(problem: FiniteProblem, w0: Any, b: Any, *, radius: float, ste
     :return: (m, d) W̄
     """
     w0, b = as_weights(w0, b, problem.x.shape[1])
-    net = DeepNetwork([th.tensor(w0.T)], th.tensor(b), checked("step_size", step_size), as_radius(radius), adaptive=False)
+    net = TorchNetwork([th.tensor(w0.T)], th.tensor(b), checked("step_size", step_size), as_radius(radius), adaptive=False)
     batch, rows = Problem.regression(_dense(problem.x), problem.r), np.arange(len(problem.r))
     for t in range(count("n_updates", n_updates)):
         # Every successor is itself a row, so one pass of the network gives all the expected targets.

@@ -1,13 +1,14 @@
 """Training on fixed data until the values have converged."""
 
-from collections.abc import Callable
-from typing import TypeAlias
+import math
+from statistics import fmean
 
 import numpy as np
 import torch as th
 
 from sb3_neural_td.core.learner import Learner, Report, rms
 from sb3_neural_td.core.problem import Problem
+from sb3_neural_td.training.samples import Samples
 
 #: Rows on which convergence and errors are measured
 N_PROBES = 4096
@@ -16,9 +17,11 @@ SMALLEST_RADIUS = 40.0
 #: Convergence is tested after these rounds, against the checkpoint with half the work
 CHECKPOINTS = (20, 28, 40, 56, 80, 112, 160, 224, 320, 448, 640, 896)
 MAX_ROUNDS = 224
-
-#: Gives a random sample of about so many transitions, or of fewer, and their places in the data
-Draw: TypeAlias = Callable[[np.random.Generator, int], tuple[Problem, np.ndarray]]
+#: In that test, the noise in the returns counts for this many times their spread
+NOISE_WEIGHT = 25
+#: The value scale grows once the network's outputs, at so many rows, have this root mean square
+N_SCALE_PROBES = 512
+LARGEST_OUTPUT = 2
 
 
 class Fit:
@@ -28,89 +31,115 @@ class Fit:
     Each round renews the λ-returns and trains on random rows. Its targets come from the previous round's average, which is
     recent enough for values to propagate. The result averages those averages.
 
-    :param draw: If given, each round renews and trains on fresh samples, and ``problem`` needs no inputs
+    :param samples: If given, each round renews and trains on fresh samples, and ``problem`` needs no inputs
     """
 
-    def __init__(self, learner: Learner, problem: Problem, draw: Draw | None = None) -> None:
-        self.learner, self.options, self.network = learner, learner.options, learner.network
-        self.problem, self.draw, n = problem, draw, len(problem.rewards)
-        size = max(2**15, min(n, 2**17), n // 4)
-        if self.options.batch_size:
-            size = max(8 * self.options.batch_size, size // (64 if problem.inputs.images else 8))
-        self.limit = self.options.max_updates or size * MAX_ROUNDS
-        self.size = min(size, -(-self.limit // CHECKPOINTS[0]))
+    def __init__(self, learner: Learner, problem: Problem, samples: Samples | None = None) -> None:
+        self.learner = learner
+        self.options = learner.options
+        self.network = learner.network
+        self.problem = problem
+        self.samples = samples
+        self.n_rows = len(problem.rewards)
+        full_round = self.network.round_size(self.n_rows)
+        self.limit = self.options.max_updates or full_round * MAX_ROUNDS
+        self.round_size = min(full_round, math.ceil(self.limit / CHECKPOINTS[0]))
 
-        learner.start(problem, np.arange(n))
+        learner.start(problem, np.arange(self.n_rows))
         self.result = self.network.average.clone()
         #: The table that holds the rows ``probes``
-        self.probed = draw(learner.rng(), N_PROBES)[0] if draw else problem
+        self.probed = samples.draw(learner.rng(), N_PROBES)[0] if samples else problem
         n_probed = len(self.probed.rewards)
         self.probes = np.sort(learner.rng().choice(n_probed, min(n_probed, N_PROBES), replace=False))
+        self.renewed = np.arange(n_probed) if self._has_traces(self.probed) else self.probes
+        #: The probes' values at each checkpoint
         self.history: dict[int, np.ndarray] = {}
+        self.bound_fractions: list[float] = []
 
     def run(self) -> Report:
-        learner, options, network = self.learner, self.options, self.network
-        chained = options.td_lambda > 0 and self.probed.successors.max() >= 0
-        renewed, bound, converged = np.arange(len(self.probed.rewards)) if chained else self.probes, [], False
-        if options.radius_growth:  # few rows need a small ball, or their noise is learned by heart
-            network.radius = min(
-                options.radius, max(SMALLEST_RADIUS, options.radius_growth * len(self.problem.rewards) ** 0.5)
-            )
+        learner = self.learner
+        converged = False
+        self.network.radius = self._radius()
         try:
             while learner.n_updates < self.limit and not converged:
-                self._grow_scale()
-                size = min(self.size, self.limit - learner.n_updates)
-                bound.append(self._train_on_samples(self.draw, size) if self.draw else self._train(size))
-                self.result.lerp_(network.average, 1 / (1 + options.averaging * (len(bound) - 1)))
-                if not self.draw or len(bound) in CHECKPOINTS or learner.n_updates >= self.limit:
-                    learner.compute_returns(self.probed, renewed, options.td_lambda)
-                converged = len(bound) in CHECKPOINTS and self._settled(len(bound))
+                converged = self._round()
         finally:
-            network.average.copy_(self.result)
-            network.radius = options.radius
-        errors = learner.errors(self.probed, self.probes, learner.back_up(self.probed, self.probes)[0])
-        return Report(learner.n_updates, *errors, network.distance(), float(np.mean(bound)), converged)
+            self.network.average.copy_(self.result)
+            self.network.radius = self.options.radius
+        errors = learner.errors(self.probed, self.probes, learner.one_step_targets(self.probed, self.probes))
+        return Report(learner.n_updates, *errors, self.network.distance(), fmean(self.bound_fractions), converged)
+
+    def _radius(self) -> float:
+        """Few rows need a small ball, or their noise is learned by heart."""
+        if not self.options.radius_growth:
+            return self.options.radius
+        return min(self.options.radius, max(SMALLEST_RADIUS, self.options.radius_growth * self.n_rows**0.5))
+
+    def _has_traces(self, problem: Problem) -> bool:
+        return bool(self.options.td_lambda > 0 and problem.successors.max() >= 0)
+
+    def _round(self) -> bool:
+        """Train for one round; return whether the values have converged."""
+        learner = self.learner
+        self._grow_scale()
+        size = min(self.round_size, self.limit - learner.n_updates)
+        self.bound_fractions.append(self._train_on_samples(self.samples, size) if self.samples else self._train(size))
+        n_rounds = len(self.bound_fractions)
+        self.result.lerp_(self.network.average, 1 / (1 + self.options.averaging * (n_rounds - 1)))
+        at_checkpoint = n_rounds in CHECKPOINTS
+        if not self.samples or at_checkpoint or learner.n_updates >= self.limit:
+            learner.compute_returns(self.probed, self.renewed, self.options.td_lambda)
+        return at_checkpoint and self._settled(n_rounds)
 
     def _train(self, size: int) -> float:
-        learner, n = self.learner, len(self.problem.rewards)
-        learner.set_targets(self.problem, np.arange(n))
-        return learner.learn(self.problem, learner.rng().integers(n, size=size, dtype=np.int32), self.size)
+        self.learner.set_targets(self.problem, np.arange(self.n_rows))
+        order = self.learner.rng().integers(self.n_rows, size=size, dtype=np.int32)
+        return self.learner.learn(self.problem, order, self.round_size)
 
-    def _train_on_samples(self, draw: Draw, size: int) -> float:
-        learner, bound, end = self.learner, [], self.learner.n_updates + size
-        while left := end - learner.n_updates:
+    def _train_on_samples(self, samples: Samples, size: int) -> float:
+        learner = self.learner
+        end = learner.n_updates + size
+        bound_fractions = []
+        while learner.n_updates < end:
+            left = end - learner.n_updates
             rng = learner.rng()
-            sample, places = draw(rng, left + left // 16)  # a few to spare, so that one sample is enough
+            sample, places = samples.draw(rng, left + left // 16)  # a few to spare, so that one sample is enough
             rows = np.arange(len(places))
-            if learner.n_updates < min(len(self.problem.rewards), self.limit // 4):  # the observed returns are a good start
+            if learner.n_updates < min(self.n_rows, self.limit // 4):  # the observed returns are a good start
                 sample.returns = self.problem.returns[places]
-            elif self.options.td_lambda > 0 and sample.successors.max() >= 0:
+            elif self._has_traces(sample):
                 learner.compute_returns(sample, rows, self.options.td_lambda)
             learner.set_targets(sample, rows)
             # Little data is gone through several times.
-            order = np.resize(rng.permutation(rows), left if len(rows) == len(self.problem.rewards) else min(left, len(rows)))
-            bound.append(learner.learn(sample, order, self.size))
-        return float(np.mean(bound))
+            n_updates = left if len(rows) == self.n_rows else min(left, len(rows))
+            bound_fractions.append(learner.learn(sample, np.resize(rng.permutation(rows), n_updates), self.round_size))
+        return fmean(bound_fractions)
 
     def _grow_scale(self) -> None:
         """Without successors the first scale is only the rewards' spread. Follow the values as they outgrow it."""
-        problem, n = self.problem, len(self.probed.rewards)
-        spread = rms(self.network.outputs(self.probed.inputs, np.arange(0, n, 1 + n // 512)))
-        if spread <= 2:
+        n = len(self.probed.rewards)
+        spread = rms(self.network.outputs(self.probed.inputs, np.arange(0, n, 1 + n // N_SCALE_PROBES)))
+        if spread <= LARGEST_OUTPUT:
             return
-        largest = np.ptp(problem.rewards) / max(1 - problem.discounts.max(), 1 / len(problem.rewards))
-        if spread * self.learner.scale < largest:  # beyond that the values are diverging, and the ball must hold them
+        units = self.learner.units
+        largest = np.ptp(self.problem.rewards) / max(1 - self.problem.discounts.max(), 1 / self.n_rows)
+        if spread * units.scale < largest:  # beyond that the values are diverging, and the ball must hold them
             self.network.multiply_output(1 / spread, self.result)
-            self.learner.scale *= spread
+            self.learner.set_units(units._replace(scale=units.scale * spread))
 
     def _settled(self, n_rounds: int) -> bool:
         """Whether the last doubling moved the values by little, next to their spread and to the noise in the returns."""
-        values = self.history[n_rounds] = self._values_with(self.result)
-        allowed = self.options.tolerance * (self.learner.scale + 25 * rms(self.probed.returns[self.probes] - values))
-        return n_rounds // 2 in self.history and rms(values - self.history[n_rounds // 2]) < allowed
+        values = self._values_with(self.result)
+        self.history[n_rounds] = values
+        if n_rounds // 2 not in self.history:
+            return False
+        noise = rms(self.probed.returns[self.probes] - values)
+        allowed = self.options.tolerance * (self.learner.units.scale + NOISE_WEIGHT * noise)
+        return rms(values - self.history[n_rounds // 2]) < allowed
 
     def _values_with(self, weights: th.Tensor) -> np.ndarray:
-        kept, self.network.average = self.network.average, weights
+        kept = self.network.average
+        self.network.average = weights
         try:
             return self.learner.values(self.probed.inputs, self.probes)
         finally:

@@ -1,0 +1,102 @@
+"""Every tuned default of the critic, in one table. docs/options.md describes each option."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias, TypedDict
+
+#: "wide" is the paper's layer on the per-sample kernel. "torch" trains in mini-batches, at any depth and on images.
+NetworkKind: TypeAlias = Literal["wide", "torch"]
+#: What the critic serves. "values" is a critic on its own or under PPO, and "td3" includes DDPG.
+Use: TypeAlias = Literal["values", "a2c", "dqn", "sac", "td3"]
+#: What an observation holds: few or many real numbers, only categories, or images
+Trait: TypeAlias = Literal["few numbers", "many numbers", "finite", "images"]
+
+OFF_POLICY: tuple[Use, ...] = ("dqn", "sac", "td3")
+#: An observation has "few numbers" up to the first count, and "many numbers" above the second
+FEW_NUMBERS = 8
+MANY_NUMBERS = 64
+
+
+class GivenOptions(TypedDict, total=False):
+    """The keyword options of ``NeuralTDCritic``. One that is missing or None is taken from ``DEFAULTS``."""
+
+    network: NetworkKind | None
+    width: int | None
+    depth: int | None
+    radius: float | None
+    radius_growth: float | None
+    step_size: float | None
+    td_lambda: float | None
+    averaging: float | None
+    tolerance: float | None
+    max_updates: int | None
+    updates_per_step: float | None
+    window: int | None
+    batch_size: int | None
+    fourier_features: int | None
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Defaults for the critics that meet every condition given."""
+
+    options: GivenOptions
+    network: NetworkKind | None = None
+    trait: Trait | None = None
+    uses: tuple[Use, ...] = ()
+
+    def applies(self, network: NetworkKind | None, traits: frozenset[Trait], use: Use) -> bool:
+        if self.network is not None and self.network != network:
+            return False
+        if self.trait is not None and self.trait not in traits:
+            return False
+        return not self.uses or use in self.uses
+
+
+#: A later rule overrides an earlier one. The rules that name no network as a condition also choose the network.
+DEFAULTS: tuple[Rule, ...] = (
+    Rule({"network": "wide", "width": 256, "depth": 1, "fourier_features": 0, "batch_size": None}),
+    Rule({"radius": 400, "radius_growth": 0, "step_size": 1, "td_lambda": 0.9, "averaging": 0.25}),
+    Rule({"tolerance": 0.01, "max_updates": None, "updates_per_step": 50, "window": 4096}),
+    Rule({"radius_growth": 1.25}, network="wide"),
+    # The data is dense enough to resolve sharp features.
+    Rule({"step_size": 2, "fourier_features": 16}, trait="few numbers"),
+    # An update costs more, and repeating a row mostly fits its noise.
+    Rule({"width": 128, "updates_per_step": 10}, trait="many numbers"),
+    # The network can hold any table, and on a table the TD(0) solution has the least variance.
+    Rule({"td_lambda": 0, "radius_growth": 0}, trait="finite"),
+    Rule({"radius": 100, "step_size": 1e-3, "batch_size": 256, "updates_per_step": 10}, network="torch"),
+    Rule({"network": "torch", "width": 128, "batch_size": 64, "updates_per_step": 2}, trait="images"),
+    # A2C's actor moves after every few steps, and would chase the errors of a critic that lags.
+    Rule({"updates_per_step": 4}, trait="images", uses=("a2c",)),
+    Rule({"updates_per_step": 128}, network="wide", uses=("dqn",)),
+    Rule({"updates_per_step": 256}, network="wide", uses=("sac", "td3")),
+    # A greedy policy would seek out the noise of longer steps.
+    Rule({"step_size": 0.5}, network="wide", uses=("dqn", "td3")),
+    Rule({"updates_per_step": 64}, network="torch", uses=OFF_POLICY),
+    Rule({"updates_per_step": 8}, trait="images", uses=OFF_POLICY),
+)
+
+#: The network that ``depth`` above 1 or a ``batch_size`` selects, where the table would choose the wide one
+MINI_BATCH_NETWORK: NetworkKind = "torch"
+#: DQN's critics. A second one allows double Q-learning, at twice the cost.
+DQN_CRITICS: dict[NetworkKind, int] = {"wide": 2, "torch": 1}
+
+
+def traits_of(n_numbers: int, has_images: bool) -> frozenset[Trait]:
+    """:param n_numbers: The real numbers in an observation, outside of images"""
+    found: dict[Trait, bool] = {
+        "few numbers": 0 < n_numbers <= FEW_NUMBERS,
+        "many numbers": n_numbers > MANY_NUMBERS,
+        "finite": n_numbers == 0 and not has_images,
+        "images": has_images,
+    }
+    return frozenset(trait for trait, holds in found.items() if holds)
+
+
+def defaults_for(network: NetworkKind | None, traits: frozenset[Trait], use: Use) -> GivenOptions:
+    """What the table says for a network. With None, only the rules that hold for every network are read."""
+    options: GivenOptions = {}
+    for rule in DEFAULTS:
+        if rule.applies(network, traits, use):
+            options.update(rule.options)
+    return options

@@ -1,0 +1,90 @@
+"""Scales that follow the data, and regression on given targets. The stream and the replay schedule share both."""
+
+import numpy as np
+
+from sb3_neural_td.core.learner import Learner, Report, rms, units_of
+from sb3_neural_td.core.network import ValueUnits
+from sb3_neural_td.core.problem import Problem
+from sb3_neural_td.encoding.encoder import Encoder
+
+#: Targets this many scales from the shift, in root mean square, cannot wait for the next regular check
+OUTGROWN = 4
+#: The value scale is renewed when the targets' spread has grown by the first factor or shrunk by the second
+GROWN = 2
+SHRUNK = 8
+#: A value scale shrinks by at most this factor at a time, which keeps the weights near their start
+SLOWEST_SHRINK = 2
+#: ``regress`` measures its errors on one row in so many
+ERROR_SHARE = 8
+
+
+class Scales:
+    """A critic's encoder and learner, kept in units that suit the data. Its methods take ``parts`` as ``Encoder`` does."""
+
+    def __init__(self, encoder: Encoder, learner: Learner) -> None:
+        self.encoder = encoder
+        self.learner = learner
+
+    def outgrown(self, targets: np.ndarray) -> bool:
+        """Whether these targets are far too large for the present units."""
+        shift, scale = self.learner.units
+        return rms(targets - shift) > OUTGROWN * scale
+
+    def follow(self, parts: list[np.ndarray], targets: np.ndarray, usual_size: int) -> bool:
+        """
+        Take new scales from a sample if it has drifted from the present ones, keeping what was learned at its rows.
+
+        A sample smaller than the one that gave the present scales, as just after loading, can only widen the value scale.
+
+        :param usual_size: A sample of this size is always large enough
+        :return: Whether anything changed
+        """
+        old = self.learner.units
+        new = units_of(targets)
+        if len(targets) >= min(self.encoder.n_rows_fitted, usual_size):
+            inputs_moved = self.encoder.has_drifted(parts)
+            values_moved = _far_apart(old, new)
+            self.encoder.n_fitted.fill_(len(targets))
+        else:
+            inputs_moved = False
+            values_moved = self.outgrown(targets)
+            new = new._replace(scale=max(new.scale, old.scale))
+        if values_moved or inputs_moved:
+            self._adopt(parts, new, inputs_moved)
+        return values_moved or inputs_moved
+
+    def _adopt(self, parts: list[np.ndarray], units: ValueUnits, inputs_moved: bool) -> None:
+        inputs = self.encoder.encode(parts)
+        values = self.learner.values(inputs, np.arange(len(parts[0])))
+        if inputs_moved:
+            self.encoder.fit(parts)
+            inputs = self.encoder.encode(parts)
+        # The old values must fit the new units too.
+        scale = max(units.scale, rms(values - units.shift), self.learner.units.scale / SLOWEST_SHRINK)
+        self.learner.change_units(inputs, values, ValueUnits(units.shift, scale), inputs_moved)
+
+    def regress(self, parts: list[np.ndarray], targets: np.ndarray, span: float) -> Report:
+        """
+        Make one update a row toward given targets, for a schedule that makes its own.
+
+        :param span: The average of the weights spans the ``averaging`` share of this many updates
+        """
+        learner = self.learner
+        if learner.n_updates == 0:
+            self.encoder.fit(parts)
+            learner.set_units(units_of(targets))
+        elif self.outgrown(targets):
+            self.follow(parts, targets, len(targets))
+        rows = np.arange(len(targets))
+        problem = Problem.regression(self.encoder.encode(parts), targets)
+        learner.set_targets(problem, rows)
+        problem.returns = targets
+        few = rows[: max(len(rows) // ERROR_SHARE, ERROR_SHARE)]
+        errors = learner.errors(problem, few, targets[few])
+        bound_fraction = learner.learn(problem, rows, min(learner.n_updates, span))
+        return Report(len(rows), *errors, learner.network.distance(), bound_fraction)
+
+
+def _far_apart(old: ValueUnits, new: ValueUnits) -> bool:
+    shifted = abs(new.shift - old.shift) > max(new.scale, old.scale)
+    return shifted or not old.scale / SHRUNK <= new.scale <= GROWN * old.scale
