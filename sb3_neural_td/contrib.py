@@ -35,7 +35,7 @@ class NeuralTDMaskableMultiInputPolicy(MaskableMixin, maskable.MaskableMultiInpu
 
 
 class TRPO(OnPolicyMixin, sb3_contrib.TRPO):
-    """SB3-Contrib's TRPO with a Neural TD critic. It takes the stock arguments; ``gae_lambda`` defaults to 0.8."""
+    """SB3-Contrib's TRPO with a Neural TD critic. It takes the stock arguments."""
 
     def _setup_model(self) -> None:
         self.n_critic_updates = 1  # the one pass only measures train/value_loss
@@ -43,7 +43,7 @@ class TRPO(OnPolicyMixin, sb3_contrib.TRPO):
 
 
 class MaskablePPO(OnPolicyMixin, sb3_contrib.MaskablePPO):  # type: ignore[misc]
-    """SB3-Contrib's MaskablePPO with a Neural TD critic. It takes the stock arguments; ``gae_lambda`` defaults to 0.8."""
+    """SB3-Contrib's MaskablePPO with a Neural TD critic. It takes the stock arguments."""
 
     policy_mixin = MaskableMixin
     stock_policy = maskable.MaskableActorCriticPolicy

@@ -8,35 +8,17 @@ import sb3_contrib
 import stable_baselines3 as sb3
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
+from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_neural_td import A2C, PPO, NeuralTDCallback, NeuralTDPolicy, contrib
-from tests.toys import PICTURE, UNIT, Extractor, guess, same, steady
+from tests.toys import PICTURE, UNIT, Extractor, Hook, guess, same, steady, values
 
 QUICK = {"n_steps": 32, "batch_size": 64, "n_epochs": 2, "seed": 0}
 THREE = spaces.Discrete(3)
-
-
-class Hook(BaseCallback):
-    def __init__(self, step=None, rollout_end=None):
-        super().__init__()
-        self.step, self.rollout_end = step, rollout_end
-
-    def _on_step(self):
-        return self.step is None or self.step(self) is not False
-
-    def _on_rollout_end(self):
-        if self.rollout_end:
-            self.rollout_end(self)
-
-
-def values(model, obs):
-    with th.no_grad():
-        return model.policy.predict_values(model.policy.obs_to_tensor(obs)[0]).numpy()[:, 0]
 
 
 def test_ppo_learns_cartpole():
@@ -59,7 +41,6 @@ def test_the_logged_value_loss_is_the_critics(algorithm):
     rollout = model.rollout_buffer
     errors = model.critic.predict(rollout.observations) - rollout.returns.ravel()
     assert model.logger.name_to_value["train/value_loss"] == pytest.approx(np.mean(errors**2), rel=1e-3)
-    assert model.policy.batch is None and "get" not in vars(rollout)
 
 
 @pytest.mark.parametrize("critic_type", ["V", "Q"])
@@ -189,7 +170,7 @@ def test_a_stock_actor_with_its_own_extractor_keeps_it(space, tmp_path):
 
 def test_the_callback_route_gives_the_same_weights():
     ours = PPO("MlpPolicy", guess(), **QUICK).learn(256, callback=NeuralTDCallback())
-    stock = sb3.PPO(NeuralTDPolicy, guess(), gae_lambda=0.8, **QUICK).learn(256, callback=NeuralTDCallback())
+    stock = sb3.PPO(NeuralTDPolicy, guess(), **QUICK).learn(256, callback=NeuralTDCallback())
     assert same(ours.policy.state_dict(), stock.policy.state_dict())
 
 
@@ -254,7 +235,7 @@ def test_eval_checkpoints_progress_bar_and_tensorboard(tmp_path):
 
 
 def test_gae_lambda_is_kept_if_given():
-    assert PPO("MlpPolicy", guess()).gae_lambda == 0.8
+    assert PPO("MlpPolicy", guess()).gae_lambda == sb3.PPO("MlpPolicy", guess()).gae_lambda
     assert PPO("MlpPolicy", guess(), gae_lambda=0.95).gae_lambda == 0.95
     assert PPO("MlpPolicy", guess(), 3e-4, 32, 64, 10, 0.99, 0.5).gae_lambda == 0.5
 

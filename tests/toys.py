@@ -4,6 +4,7 @@ import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
@@ -68,3 +69,21 @@ def guess(n_envs=4, **kwargs):
 def same(first, second):
     """Whether two state dicts are bit-identical."""
     return first.keys() == second.keys() and all((first[name] == second[name]).all() for name in first)
+
+
+class Hook(BaseCallback):
+    def __init__(self, step=None, rollout_end=None):
+        super().__init__()
+        self.step, self.rollout_end = step, rollout_end
+
+    def _on_step(self):
+        return self.step is None or self.step(self) is not False
+
+    def _on_rollout_end(self):
+        if self.rollout_end:
+            self.rollout_end(self)
+
+
+def values(model, obs):
+    with th.no_grad():
+        return model.policy.predict_values(model.policy.obs_to_tensor(obs)[0]).numpy()[:, 0]

@@ -1,6 +1,8 @@
 """The on-policy buffer."""
 
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import gymnasium as gym
 import numpy as np
@@ -9,14 +11,33 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_neural_td.acting.policies import BatchPolicy
 from sb3_neural_td.data.transitions import Transitions, keep_equal
-from sb3_neural_td.encoding.arrays import as_column, as_flags, concatenate, leaves, n_rows, take, tree_map
-from sb3_neural_td.encoding.spaces import read
+from sb3_neural_td.encoding.arrays import (
+    as_array,
+    as_column,
+    as_flags,
+    check_finite,
+    concatenate,
+    leaves,
+    n_rows,
+    take,
+    tree_map,
+)
+from sb3_neural_td.encoding.spaces import is_image, read
 
 #: Steps that are joined into one set of arrays. The arrays of a single step cost far more memory than their numbers.
 BLOCK = 256
+#: The lengths of what ``step`` returns
+SB3_STEP = 4
+GYMNASIUM_STEP = 5
+
+T = TypeVar("T")
+Env: TypeAlias = gym.Env | VectorEnv | VecEnv
+Info: TypeAlias = dict[str, Any]
+#: Batches under the field names of ``Transitions``
+Record: TypeAlias = dict[str, Any]
 
 
-def describe_env(env: Any) -> tuple[gym.Space, gym.Space, int, AutoresetMode]:
+def describe_env(env: object) -> tuple[gym.Space, gym.Space, int, AutoresetMode]:
     """The spaces of one env, the number of envs, and when they reset."""
     if isinstance(env, VecEnv):
         return env.observation_space, env.action_space, env.num_envs, AutoresetMode.SAME_STEP
@@ -38,29 +59,35 @@ class SarsaBuffer:
         ``next_actions`` is None, which is enough for a V critic.
     """
 
-    def __init__(self, env: Any, policy: Any = None) -> None:
+    def __init__(self, env: Env, policy: object = None) -> None:
         self.observation_space, self.action_space, self.n_envs, self.mode = describe_env(env)
-        ready = policy is None or isinstance(policy, BatchPolicy)
-        self.policy = policy if ready else BatchPolicy(policy, self.observation_space, self.action_space)
+        if policy is not None and not isinstance(policy, BatchPolicy):
+            policy = BatchPolicy(policy, self.observation_space, self.action_space)
+        self.policy: BatchPolicy | None = policy
         #: Which of the (steps, envs) given before the last ``get`` became rows. An env that resets on its next step skips one.
         self.kept = np.zeros((0, self.n_envs), bool)
-        self._blocks: list[dict[str, Any]] = []
-        self._steps: list[dict[str, Any]] = []
+        self._step_length = SB3_STEP if isinstance(env, VecEnv) else GYMNASIUM_STEP
         self._resetting = np.zeros(self.n_envs, bool)
-        self._n_rows, self._step_length = 0, 4 if isinstance(env, VecEnv) else 5
+        self._blocks: list[Record] = []
+        self._steps: list[Record] = []
+        self._n_rows = 0
 
     def __len__(self) -> int:
         return self._n_rows
 
-    def _batch(self, space: gym.Space, data: Any, name: str) -> Any:
+    def _batch(self, space: gym.Space, data: object, name: str) -> Any:
+        is_box = type(space) is gym.spaces.Box
+        if is_box and type(data) is np.ndarray and data.dtype == space.dtype and data.shape[1:] == space.shape:
+            check_finite(data, name)  # nothing else can be wrong with the usual batch
+            return self._one_each(data, name)
         return self._one_each(read(space, data, name), name)
 
-    def _one_each(self, batch: Any, name: str) -> Any:
+    def _one_each(self, batch: T, name: str) -> T:
         if n_rows(batch) != self.n_envs:
             raise ValueError(f"{name} has {n_rows(batch)} rows, but there are {self.n_envs} envs")
         return batch
 
-    def add(self, observations: Any, actions: Any, step: tuple) -> dict[str, Any]:
+    def add(self, observations: object, actions: object, step: tuple) -> Record:
         """
         Record one step of all the envs.
 
@@ -76,57 +103,108 @@ class SarsaBuffer:
             raise ValueError(
                 "observations is the step's own array. Pass those from before it, copied if the env reuses its array"
             )
-        record = tree_map(np.array, record)
-        record["kept"], done = ~self._resetting, record["terminated"] | record["truncated"]
+        record = {name: tree_map(np.array, field) for name, field in record.items()}
+        record["kept"] = ~self._resetting
+        done = record["terminated"] | record["truncated"]
         if self.mode == AutoresetMode.SAME_STEP:
-            for i in np.flatnonzero(done):
-                final = step[3][i]["terminal_observation"] if len(step) == 4 else step[4]["final_obs"][i]
-                final = read(self.observation_space, final, f"the final observation of env {i}")
-                tree_map(lambda batch, row, i=i: batch.__setitem__(i, row[0]), record["next_observations"], final)
+            for i in done.nonzero()[0].tolist():
+                self._put_final_observation(record, step, i)
         elif self.mode == AutoresetMode.NEXT_STEP:
             self._resetting = done & record["kept"]
         if len(self._steps) == BLOCK:
-            self._blocks, self._steps = [*self._blocks, concatenate(self._steps)], []
+            self._blocks.append(concatenate(self._steps))
+            self._steps = []
         self._steps.append(record)
-        self._n_rows += int(record["kept"].sum())
+        self._n_rows += int(np.count_nonzero(record["kept"]))
         return record
 
-    def _read_outcome(self, step: Any) -> dict[str, Any]:
+    def _read_outcome(self, step: tuple) -> Record:
         if not isinstance(step, tuple | list) or len(step) != self._step_length:
             raise ValueError(f"step must be the whole tuple that env.step returned, with {self._step_length} entries")
-        rewards, terminated = as_column(step[1], "the env's rewards"), as_flags(step[2], "terminated")
-        if len(step) == 5:
-            truncated = as_flags(step[3], "truncated")
+        rewards = self._one_each(as_column(step[1], "the env's rewards"), "rewards")
+        terminated = self._one_each(as_flags(step[2], "terminated"), "terminated")
+        if len(step) == GYMNASIUM_STEP:
+            truncated = self._one_each(as_flags(step[3], "truncated"), "truncated")
         else:
-            truncated = terminated & [bool(info.get("TimeLimit.truncated")) for info in step[3]]
+            truncated = np.zeros(self.n_envs, bool)
+            for i in terminated.nonzero()[0].tolist():
+                truncated[i] = _info(step[3], i).get("TimeLimit.truncated", False)
             terminated = terminated & ~truncated
-        columns = {"rewards": rewards, "terminated": terminated, "truncated": truncated}
-        outcome = {name: self._one_each(column, name) for name, column in columns.items()}
-        return outcome | {"next_observations": self._batch(self.observation_space, step[0], "the env's observations")}
+        next_observations = self._batch(self.observation_space, step[0], "the env's observations")
+        return {"rewards": rewards, "terminated": terminated, "truncated": truncated, "next_observations": next_observations}
+
+    def _put_final_observation(self, record: Record, step: tuple, i: int) -> None:
+        """
+        Replace env i's first observation of the next episode.
+
+        SB3 runs without a final observation, and never reads that of an episode that terminated. So the observation
+        before stands in for one that is missing, or that a wrapper has left in another form where it has no value.
+        """
+        if len(step) == SB3_STEP:
+            final = _info(step[3], i).get("terminal_observation")
+        else:
+            final = step[4]["final_obs"][i] if "final_obs" in step[4] else None
+        row = take(record["observations"], np.s_[i : i + 1])
+        if final is not None:
+            try:
+                row = read(self.observation_space, _shaped(self.observation_space, final), f"the final observation of env {i}")
+            except ValueError:
+                if not record["terminated"][i]:
+                    raise
+        for batch, part in zip(leaves(record["next_observations"]), leaves(row), strict=True):
+            batch[i] = part[0]
 
     def reset(self) -> None:
         """Forget the recorded steps, and any reset that an env still had to make. Call it when you reset a vector env."""
-        self._blocks, self._steps, self._n_rows, self._resetting = [], [], 0, np.zeros(self.n_envs, bool)
+        self._resetting = np.zeros(self.n_envs, bool)
+        self._empty()
+
+    def _empty(self) -> None:
+        self._blocks = []
+        self._steps = []
+        self._n_rows = 0
 
     def get(self) -> Transitions:
         """Return the rows recorded since the last call, step by step and env by env within a step, and empty the buffer."""
         if not self._n_rows:
             raise ValueError("The buffer has no rows: call add first")
-        self._blocks, self._steps = [concatenate(self._blocks + self._steps)], []
+        self._blocks = [concatenate(self._blocks + self._steps)]
+        self._steps = []
         fields = dict(self._blocks[0])
-        kept, masks = fields.pop("kept"), fields.pop("next_masks", None)
+        kept = fields.pop("kept")
+        masks = fields.pop("next_masks", None)
         following = np.arange(len(kept)) + self.n_envs
         following[fields["terminated"] | fields["truncated"] | (following >= len(kept))] = -1
         if self.policy is not None:
             # Where the caller reset the env in mid-episode, the following action belongs to another state.
             following = keep_equal(following, fields["next_observations"], fields["observations"])
             next_actions = fields["actions"][np.where(following < 0, np.arange(len(kept)), following)]
-            if len(missing := np.flatnonzero(kept & (following < 0) & ~fields["terminated"])):
+            missing = np.flatnonzero(kept & (following < 0) & ~fields["terminated"])
+            if len(missing):
                 drawn = self.policy(take(fields["next_observations"], missing), take(masks, missing))
                 next_actions = next_actions.astype(np.result_type(next_actions, drawn), copy=False)
                 next_actions[missing] = drawn
             fields["next_actions"] = next_actions
         fields["successors"] = np.where(following < 0, -1, np.cumsum(kept)[following] - 1)
         data = Transitions(**fields if kept.all() else take(fields, kept))
-        self.kept, self._blocks, self._n_rows = kept.reshape(-1, self.n_envs), [], 0
+        self.kept = kept.reshape(-1, self.n_envs)
+        self._empty()
         return data
+
+
+def _info(infos: Sequence[Info], i: int) -> Info:
+    """Some ``VecEnv``s give no infos at all."""
+    return infos[i] if len(infos) else {}
+
+
+def _shaped(space: gym.Space, observation: Any) -> object:
+    """An observation as a vector env would have stored it: in its space's shape, and whole if the space is."""
+    if isinstance(space, gym.spaces.Dict) and isinstance(observation, Mapping):
+        return {key: _shaped(space[key], part) for key, part in observation.items() if key in space.spaces}
+    if not isinstance(space, gym.spaces.Box) or isinstance(observation, Mapping):
+        return observation
+    array = as_array(observation, "the final observation")
+    is_loose = array.size == math.prod(space.shape) and not (is_image(space) and array.ndim == len(space.shape))
+    if is_loose:
+        array = array.reshape(space.shape)
+    return np.trunc(array) if is_image(space) and space.dtype == np.uint8 and array.dtype.kind == "f" else array

@@ -110,20 +110,35 @@ def raw_observations(normalizer: VecNormalize, seen: Observations) -> Observatio
         unchanged = np.array_equal(normalizer._normalize_obs(original, moments).astype(np.float32), part)
         return original.copy() if unchanged else normalizer._unnormalize_obs(part, moments)
 
-    originals, statistics = normalizer.old_obs, running_moments(normalizer)
+    if "old_obs" not in vars(normalizer):  # it has not been reset yet
+        return normalizer.unnormalize_obs(seen)
+    originals = normalizer.old_obs
+    statistics = running_moments(normalizer)
     if isinstance(seen, dict):
-        return {key: undo(part, originals[key], statistics[key]) if key in statistics else part for key, part in seen.items()}
+        return {
+            key: undo(part, originals[key], statistics[key]) if key in statistics else np.array(part)
+            for key, part in seen.items()
+        }
     return undo(seen, np.asarray(originals), statistics[None])
 
 
 def raw_infos(normalizer: VecNormalize, infos: list[dict[str, Any]], dones: np.ndarray) -> list[dict[str, Any]]:
     """``infos``, with each final observation in raw units."""
+    ended = np.flatnonzero(dones) if len(infos) else ()
     infos = list(infos)
-    for i in np.flatnonzero(dones):
+    for i in ended:
         final = infos[i].get("terminal_observation")
         if final is not None:
-            infos[i] = infos[i] | {"terminal_observation": normalizer.unnormalize_obs(final)}
+            raw = normalizer.unnormalize_obs(final)
+            infos[i] = {**infos[i], "terminal_observation": _rounded_like(raw, normalizer.old_obs)}
     return infos
+
+
+def _rounded_like(raw: Observations, original: Observations) -> Observations:
+    """Whole numbers come back from ``VecNormalize`` a little off, and a cast would round them down."""
+    if isinstance(raw, dict):
+        return {key: np.asarray(_rounded_like(part, original[key])) if key in original else part for key, part in raw.items()}
+    return raw if np.asarray(original).dtype.kind == "f" else np.rint(raw)
 
 
 class _Unnormalized(VecEnvWrapper):
@@ -144,15 +159,19 @@ class _Unnormalized(VecEnvWrapper):
         return self._raw(seen), rewards, dones, raw_infos(self.normalizer, infos, dones)
 
 
-@contextmanager
-def set_for_now(owner: object, **attributes: object) -> Iterator[None]:
-    """Give ``owner`` other attributes for the length of a block."""
-    kept = {name: getattr(owner, name) for name in attributes}
-    vars(owner).update(attributes)
-    try:
-        yield
-    finally:
-        vars(owner).update(kept)
+class set_for_now:
+    """Give ``owner`` other attributes for the length of a ``with`` block."""
+
+    def __init__(self, owner: object, **attributes: object) -> None:
+        self.owner = owner
+        self.attributes = attributes
+
+    def __enter__(self) -> None:
+        self.kept = {name: getattr(self.owner, name) for name in self.attributes}
+        vars(self.owner).update(self.attributes)
+
+    def __exit__(self, *_: object) -> None:
+        vars(self.owner).update(self.kept)
 
 
 def _passes_unchanged(env: VecEnv, normalizer: VecNormalize) -> bool:

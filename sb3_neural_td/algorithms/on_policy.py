@@ -1,26 +1,60 @@
 """PPO and A2C with the Neural TD critic."""
 
-import inspect
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
 
 import stable_baselines3 as sb3
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
+from stable_baselines3.common.type_aliases import MaybeCallback
 
 from sb3_neural_td.acting.collect import collect
+from sb3_neural_td.acting.normalization import set_for_now
 from sb3_neural_td.algorithms.base import NeuralTDAlgorithm
-from sb3_neural_td.algorithms.callback import NeuralTDCallback, feeds_critic
-from sb3_neural_td.algorithms.policies import ActorCriticMixin, NeuralTDCnnPolicy, NeuralTDMultiInputPolicy, NeuralTDPolicy
+from sb3_neural_td.algorithms.callback import NeuralTDCallback
+from sb3_neural_td.algorithms.policies import (
+    ActorCriticMixin,
+    NeuralTDCnnPolicy,
+    NeuralTDMultiInputPolicy,
+    NeuralTDPolicy,
+    uncompiled,
+)
+from sb3_neural_td.algorithms.value_head import refuse_own_values
 from sb3_neural_td.core.learner import Report
+
+T = TypeVar("T")
+
+#: Where the rollout buffers are that only store the values they are given
+STOCK_BUFFERS = ("stable_baselines3.common.buffers", "sb3_contrib.common.maskable.buffers")
+
+
+class _WithRealValues(CallbackList):
+    """Callbacks for which the policy gives values, although it only acts for the loop around them."""
+
+    def __init__(self, callbacks: list[BaseCallback], model: "OnPolicyMixin") -> None:
+        super().__init__(callbacks)
+        self.model = model
+        self.policy = uncompiled(model.policy)
+
+    def _with_values(self, hook: Callable[[], T]) -> T:
+        with set_for_now(self.policy, acts_only=False):
+            return hook()
+
+    def _on_rollout_start(self) -> None:
+        self._with_values(super()._on_rollout_start)
+
+    def _on_step(self) -> bool:
+        return self._with_values(super()._on_step)
+
+    def _on_rollout_end(self) -> None:
+        self._with_values(super()._on_rollout_end)
 
 
 class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):
     """Gives an on-policy SB3 algorithm our policies and adds ``NeuralTDCallback`` to each ``learn``."""
 
     policy: ActorCriticMixin
-    rollout_buffer: Any
     policy_mixin = ActorCriticMixin
     stock_policy: ClassVar[type[BasePolicy]] = ActorCriticPolicy
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -28,38 +62,27 @@ class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):
         "CnnPolicy": NeuralTDCnnPolicy,
         "MultiInputPolicy": NeuralTDMultiInputPolicy,
     }
-    #: A better critic allows shorter traces
-    default_gae_lambda: ClassVar[float] = 0.8
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        stock_arguments = list(inspect.signature(super(NeuralTDAlgorithm, self).__init__).parameters)
-        if "gae_lambda" not in stock_arguments[: len(args)]:
-            kwargs.setdefault("gae_lambda", self.default_gae_lambda)
-        super().__init__(*args, **kwargs)
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        if not self._from_file:
+            refuse_own_values(self.policy, ActorCriticMixin, self.stock_policy)
 
-    def _init_callback(self, callback: Any, *args: Any, **kwargs: Any) -> BaseCallback:
-        if not feeds_critic(callback):
-            given = callback if isinstance(callback, list) else [] if callback is None else [callback]
-            callback = [
-                *(item if isinstance(item, BaseCallback) else ConvertCallback(item) for item in given),
-                NeuralTDCallback(),
-            ]
-        return super()._init_callback(callback, *args, **kwargs)
+    def _maybe_recommend_cpu(self, mlp_class_name: str = NeuralTDPolicy.__name__) -> None:
+        super()._maybe_recommend_cpu(mlp_class_name)
 
-    def train(self) -> None:
-        """SB3's. It asks for the values of each mini-batch in each epoch, and is given those that the buffer holds."""
-        rollout, get = self.rollout_buffer, self.rollout_buffer.get
+    def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
+        ours = NeuralTDCallback()
+        ours.init_callback(self)
+        if callback is None and not progress_bar:
+            return ours
+        return _WithRealValues([super()._init_callback(callback, progress_bar), ours], self)
 
-        def remembered(*args: Any, **kwargs: Any) -> Iterator[Any]:
-            for self.policy.batch in get(*args, **kwargs):
-                yield self.policy.batch
-
-        rollout.get = remembered
-        try:
-            super().train()
-        finally:
-            del rollout.get
-            self.policy.batch = None
+    def collect_rollouts(self, *args: Any, **kwargs: Any) -> bool:
+        """SB3's. The values of each step are not computed, because the trained critic gives them all in one batch."""
+        is_stock = getattr(self.rollout_buffer, "plain_class", object).__module__ in STOCK_BUFFERS
+        with set_for_now(uncompiled(self.policy), acts_only=is_stock):
+            return super().collect_rollouts(*args, **kwargs)
 
     def warm_up_critic(self, n_steps: int = 10_000) -> Report:
         """
@@ -76,14 +99,11 @@ class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):
 
 
 class PPO(OnPolicyMixin, sb3.PPO):
-    """SB3's PPO with a Neural TD critic. It takes the stock arguments; ``gae_lambda`` defaults to 0.8."""
+    """SB3's PPO with a Neural TD critic. It takes the stock arguments."""
 
 
 class A2C(OnPolicyMixin, sb3.A2C):
     """SB3's A2C with a Neural TD critic. It takes the stock arguments."""
-
-    policy: Any
-    default_gae_lambda = 1.0
 
     def _setup_model(self) -> None:
         super()._setup_model()

@@ -1,27 +1,28 @@
 """Actor-critic policies whose values come from a Neural TD critic."""
 
+import inspect
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy, BasePolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor, MlpExtractor
-from torch import nn
+from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.common.utils import obs_as_tensor
 
+from sb3_neural_td.acting.normalization import Observations
 from sb3_neural_td.algorithms.base import WithCritic
-from sb3_neural_td.encoding.arrays import tree_map
+from sb3_neural_td.algorithms.rollout import feeds_critic, stored_values
+from sb3_neural_td.algorithms.value_head import fuse_adam, remove_value_network
+from sb3_neural_td.encoding.arrays import leaves, n_rows, take, tree_map
 from sb3_neural_td.encoding.spaces import arrange, is_image, subspaces
 
+#: Rows whose values torch computes at a time
+BATCH = 512
 #: Fixed quantiles of π over which a Q critic is averaged, where the actions cannot be listed
 N_QUANTILES = 8
-
-
-class _NoValues(nn.Module):
-    """Stands in for the stock value head. Code that calls it directly gets NaN, not a plausible number."""
-
-    def forward(self, latent: th.Tensor) -> th.Tensor:
-        return latent.new_full((latent.shape[0], 1), th.nan)
 
 
 if TYPE_CHECKING:  # MaskablePPO's policy has the same methods, but not this base
@@ -42,14 +43,8 @@ class ActorCriticMixin(WithCritic, _ActorCritic):
 
     learns_from_replay = False
     quantiles: th.Tensor
-    optimizer: Any
-    share_features_extractor: bool
-    vf_features_extractor: Any
-    value_net: Any
-    #: The mini-batch of the rollout buffer that SB3 is training on
-    batch: Any = None
-    #: Set by the callback during ``learn``, so that SB3's value loss is that of a stock value network that was kept
-    trains_head = False
+    #: While SB3's loop collects steps, ``forward`` gives zeros for the values, which the buffer replaces
+    acts_only = False
 
     def __init__(self, *args: Any, critic_type: str = "V", **kwargs: Any) -> None:
         if critic_type not in ("V", "Q"):
@@ -60,20 +55,13 @@ class ActorCriticMixin(WithCritic, _ActorCritic):
         self.learns_pixels = has_images and bool(list(self.features_extractor.parameters()))
         self.keeps_head = self.learns_pixels and self.share_features_extractor
         if not self.keeps_head:
-            self.value_net = _NoValues()
-            if type(self.mlp_extractor) is MlpExtractor:
-                self.mlp_extractor.value_net = nn.Sequential()
-                self.share_features_extractor, self.vf_features_extractor = True, self.features_extractor
-        self.optimizer = self.new_optimizer(self, self.optimizer.param_groups[0]["lr"])
+            remove_value_network(self)
+        fuse_adam(self.optimizer)
         self.optimizer.register_load_state_dict_pre_hook(self._admit_head)
         self.critic = self.new_critic(self.action_space if critic_type == "Q" else None)
-        size, generator = spaces.flatdim(self.action_space), th.Generator().manual_seed(0)
-        ranks = th.rand(N_QUANTILES, size, generator=generator).argsort(0)  # a Latin hypercube
+        generator = th.Generator().manual_seed(0)
+        ranks = th.rand(N_QUANTILES, spaces.flatdim(self.action_space), generator=generator).argsort(0)  # a Latin hypercube
         self.register_buffer("quantiles", (ranks + 0.5) / N_QUANTILES, persistent=False)
-        #: Set by the callback for SB3's next call in a rollout, whose values it will fill in later in one batch
-        self.defer_values = False
-        #: How far a rollout has come without reaching the critic: 1 once it has acted, 2 once it has asked for values
-        self.unfed = 0
 
     def __getattr__(self, name: str) -> Any:
         if name == "lstm_actor":  # the first thing that RecurrentPPO asks of its policy
@@ -104,66 +92,104 @@ class ActorCriticMixin(WithCritic, _ActorCritic):
         return super()._get_constructor_parameters() | {"critic_type": self.critic_type} | apart
 
     def set_training_mode(self, mode: bool) -> None:
-        unfed, self.unfed, self.defer_values = self.unfed, 0, False
-        if mode and unfed == 2:
+        model = _training_model(self) if mode else None
+        if model is not None and not feeds_critic(model.rollout_buffer):
             raise RuntimeError(
                 "The Neural TD critic was not given this rollout, so it would never learn. Use the algorithm from "
                 "sb3_neural_td (also to load a model), or pass callback=NeuralTDCallback() to learn."
             )
         super().set_training_mode(mode)
 
-    def forward(self, obs: Any, *args: Any, **kwargs: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-        deferred, self.defer_values = self.defer_values, False
-        actions, values, log_prob = super().forward(obs, *args, **kwargs)
-        if deferred:
-            return actions, th.zeros_like(values), log_prob
-        self.unfed = 1
-        return actions, self.state_values(obs), log_prob
+    def forward(self, obs: PyTorchObs, *args: Any, **kwargs: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        actions, values, log_prob = super().forward(obs, *args, **kwargs)  # type: ignore[arg-type]
+        return actions, th.zeros_like(values) if self.acts_only else self.state_values(obs), log_prob
 
-    def evaluate_actions(self, obs: Any, *args: Any, **kwargs: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor | None]:
+    def evaluate_actions(self, obs: PyTorchObs, *args: Any, **kwargs: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor | None]:
+        """As in SB3. In training, a stock value network that was kept gives its own values, for its loss."""
         values, log_prob, entropy = super().evaluate_actions(obs, *args, **kwargs)
-        return values if self.trains_head and self.training else self.state_values(obs), log_prob, entropy
-
-    def predict_values(self, obs: Any) -> th.Tensor:
-        """V(s), shape (n, 1), for observations and in the reward units that the algorithm sees."""
-        self.unfed = 2 if self.unfed else 0
+        if self.keeps_head and self.training and th.is_grad_enabled():
+            return values, log_prob, entropy
         values = self.state_values(obs)
-        # TRPO calls backward on its value loss, which must have something to reach.
-        return values.requires_grad_() if th.is_grad_enabled() and not th.compiler.is_compiling() else values
+        return values if log_prob.requires_grad else _reachable(values), log_prob, entropy
 
-    def state_values(self, obs: Any) -> th.Tensor:
-        if self.batch is not None and obs is self.batch.observations:
-            return self.batch.old_values[:, None]
-        if self.critic_type == "V":
-            parts = arrange(self.critic.observation_space, obs)
-            if th.compiler.is_compiling() or th.jit.is_tracing() or any(p.requires_grad or not p.is_cpu for p in parts):
-                return self.critic(self.units.raw(obs))[:, None] / self.units.reward_scale
-            # SB3 asks for each mini-batch's values. The kernel gives them in a fraction of torch's time.
-            raw = self.units.raw(tree_map(th.Tensor.numpy, obs))
-            values = self.critic.values(arrange(self.critic.observation_space, raw)) / float(self.units.reward_scale)
-            return th.from_numpy(values.astype(np.float32)[:, None])
+    def predict_values(self, obs: PyTorchObs) -> th.Tensor:
+        """V(s), shape (n, 1), for observations and in the reward units that the algorithm sees."""
+        return _reachable(self.state_values(obs))
+
+    def state_values(self, obs: PyTorchObs) -> th.Tensor:
+        """The critic's part of ``forward``, ``evaluate_actions`` and ``predict_values``."""
+        exporting = th.compiler.is_compiling() or th.jit.is_tracing()
+        needs_torch = exporting or any(part.requires_grad for part in leaves(obs))
+        stored = None if needs_torch else stored_values(obs)
+        if stored is not None:
+            return stored[:, None]
+        if self.critic_type == "Q":
+            return self._expected_q(obs)
+        if needs_torch or not leaves(obs)[0].is_cpu:
+            return self.critic(self.units.raw(obs))[:, None] / self.units.reward_scale
+        # The kernel takes a fraction of torch's time.
+        raw = self.units.raw(tree_map(th.Tensor.numpy, obs))
+        values = self.critic.values(arrange(self.critic.observation_space, raw)) / float(self.units.reward_scale)
+        return th.from_numpy(values.astype(np.float32)[:, None])
+
+    def raw_values(self, observations: Observations) -> np.ndarray:
+        """``predict_values`` in the env's raw units, shape (n,), for a batch of raw observations."""
+        if self.critic_type == "V" and type(self).predict_values is ActorCriticMixin.predict_values:
+            return self.critic.predict(observations)
+        seen = self.units.normalize_obs(observations)
+        batches = (take(seen, np.s_[at : at + BATCH]) for at in range(0, n_rows(seen), BATCH))
+        with th.no_grad():
+            values = th.cat([self.predict_values(obs_as_tensor(batch, self.device)) for batch in batches])
+        return (values * self.units.reward_scale).cpu().numpy()[:, 0]
+
+    def _expected_q(self, obs: PyTorchObs) -> th.Tensor:
         with th.no_grad():
             actions, weights = self._representative_actions(obs)
         repeated = tree_map(lambda part: th.cat([part] * len(actions)), self.units.raw(obs))
         q = self.critic(repeated, actions.flatten(0, 1)).reshape(len(actions), -1)
         return (weights * q).sum(0)[:, None] / self.units.reward_scale
 
-    def _representative_actions(self, obs: Any) -> tuple[th.Tensor, th.Tensor | float]:
+    def _representative_actions(self, obs: PyTorchObs) -> tuple[th.Tensor, th.Tensor | float]:
         """(k, n, ...) actions in the env's units, and their weights. Nothing is sampled, so values repeat and export."""
-        outer, space = self.get_distribution(obs), self.action_space
-        inner: Any = outer.distribution
+        distribution: Any = self.get_distribution(obs).distribution
+        space = self.action_space
         levels = self.quantiles[:, None, :]
         if isinstance(space, spaces.Discrete):
-            return th.arange(int(space.n), device=levels.device)[:, None].expand_as(inner.probs.T), inner.probs.T
+            chances = distribution.probs.T
+            return th.arange(int(space.n), device=levels.device)[:, None].expand_as(chances), chances
         if isinstance(space, spaces.Box):
-            actions = inner.loc + inner.scale * th.special.ndtri(levels)
+            actions = distribution.loc + distribution.scale * th.special.ndtri(levels)
             low, high = (actions.new_tensor(bound).flatten() for bound in (space.low, space.high))
             actions = low + (actions.tanh() + 1) / 2 * (high - low) if self.squash_output else actions.clamp(low, high)
         elif isinstance(space, spaces.MultiBinary):
-            actions = (levels < inner.probs).float()
+            actions = (levels < distribution.probs).float()
         else:
-            actions = th.stack([(part.probs.cumsum(1) < levels[..., i, None]).sum(2) for i, part in enumerate(inner)], 2)
+            columns = [(part.probs.cumsum(1) < levels[..., i, None]).sum(2) for i, part in enumerate(distribution)]
+            actions = th.stack(columns, 2)
         return actions, 1 / N_QUANTILES
+
+
+def _reachable(values: th.Tensor) -> th.Tensor:
+    """SB3 calls ``backward`` on a loss that may hold nothing else with a gradient: TRPO's, or that of a frozen actor."""
+    if values.requires_grad or not th.is_grad_enabled() or th.compiler.is_compiling():
+        return values
+    return values.detach().requires_grad_()
+
+
+def _training_model(policy: ActorCriticMixin) -> OnPolicyAlgorithm | None:
+    """The algorithm whose ``train`` is running on this policy. SB3 never tells a policy whose it is."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        model = frame.f_locals.get("self") if frame.f_code.co_name == "train" else None
+        if isinstance(model, OnPolicyAlgorithm) and uncompiled(model.policy) is policy:
+            return model
+        frame = frame.f_back
+    return None
+
+
+def uncompiled(policy: object) -> object:
+    """The policy inside ``torch.compile``'s wrapper."""
+    return getattr(policy, "_orig_mod", policy)
 
 
 class NeuralTDPolicy(ActorCriticMixin, ActorCriticPolicy):
