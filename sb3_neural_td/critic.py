@@ -242,7 +242,7 @@ class NeuralTDCritic(nn.Module):
     def _forward(self, parts: list[th.Tensor], n: int) -> th.Tensor:
         values, columns = self.encoder(parts, n)
         frames = th.arange(n, device=values.device) if self.encoder.images else None
-        return self.learner(Inputs(values, columns, self.encoder.channels_first(parts), frames, self.encoder.ranges))
+        return self.learner(Inputs(values, columns, self.encoder.channels_first(parts), frames, self.encoder.pixels))
 
     def advantages(self, data: Transitions, gae_lambda: float = 0.95, policy: Any = None) -> np.ndarray:
         """

@@ -151,7 +151,7 @@ def test_images_under_vec_normalize_reach_the_critic_raw(algorithm, kwargs):
     seen, raw = th.as_tensor(env.reset()), env.get_original_obs()
     values = model.q_net(seen) if algorithm is DQN else model.policy.predict_values(seen)
     expected = model.critic.action_values(raw) if algorithm is DQN else model.critic.predict(raw)[:, None]
-    assert model.critic.encoder.ranges.item() == pytest.approx(255) and np.abs(expected).max() < 2
+    assert model.critic.encoder.pixels[1].item() == pytest.approx(255) and np.abs(expected).max() < 2
     assert (values * model.policy.units.reward_scale).detach().numpy() == pytest.approx(expected, abs=1e-3)
 
 

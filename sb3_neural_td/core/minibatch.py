@@ -1,6 +1,7 @@
 """The mini-batch update in torch: any depth, device or feature extractor, with the same projection and averaging."""
 
 import threading
+from collections.abc import Iterator
 
 import numpy as np
 import torch as th
@@ -19,6 +20,8 @@ PIXELS = 2**19
 ROUND_DIVISOR = 8
 IMAGE_ROUND_DIVISOR = 64
 FEWEST_BATCHES = 8
+#: Scaled pixels, which usually lie within ±1, are cut here
+BRIGHTEST = 10.0
 
 
 class TorchNetwork(Network):
@@ -78,8 +81,8 @@ class TorchNetwork(Network):
     def forward(self, inputs: Inputs, weights: th.Tensor | None = None) -> th.Tensor:
         tensors = iter(self.balls(self.average if weights is None else weights))
         features = [
-            _extract(extractor, {name: next(tensors) for name in names}, _pixels(images, inputs.ranges[i]))
-            for i, (extractor, names, images) in enumerate(zip(self.extractors, self.names, inputs.images, strict=True))
+            _extract(extractor, {name: next(tensors) for name in names}, pixels)
+            for extractor, names, pixels in zip(self.extractors, self.names, _scaled_images(inputs), strict=True)
         ]
         first, *hidden = tensors
         if features:  # one split, because the gradient of each slice would be as large as the whole layer
@@ -100,7 +103,7 @@ class TorchNetwork(Network):
             return batch
         used, frames = np.unique(inputs.frames[rows], return_inverse=True)
         images = tuple(self._tensor(stack[used]) for stack in inputs.images)
-        return batch._replace(images=images, frames=self._tensor(frames), ranges=self._tensor(inputs.ranges))
+        return batch._replace(images=images, frames=self._tensor(frames), pixel_scales=self._tensor(inputs.pixel_scales))
 
     @th.no_grad()
     def outputs(self, inputs: Inputs, rows: np.ndarray, weights: th.Tensor | None = None) -> np.ndarray:
@@ -164,9 +167,14 @@ def _strip(module: nn.Module) -> None:
             module.register_buffer(name, buffer, persistent=False)
 
 
-def _pixels(images: th.Tensor, largest: th.Tensor) -> th.Tensor:
-    divisor = th.where(largest > 0, largest, 255.0 if images.dtype == th.uint8 else 1.0)
-    return images.to(th.float32, copy=True).div_(divisor)
+def _scaled_images(inputs: Inputs) -> Iterator[th.Tensor]:
+    """Each stack in standard units. A channel that has never varied is left out."""
+    first = 0
+    for stack in inputs.images:
+        scales = inputs.pixel_scales[:, first : first + stack.shape[1], None, None]
+        first += stack.shape[1]
+        divisor = th.where(scales[1] > 0, scales[1], th.inf)
+        yield stack.to(th.float32, copy=True).sub_(scales[0]).div_(divisor).clamp_(-BRIGHTEST, BRIGHTEST)
 
 
 def _extract(extractor: nn.Module, weights: dict[str, th.Tensor], pixels: th.Tensor) -> th.Tensor:

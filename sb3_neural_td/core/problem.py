@@ -1,12 +1,15 @@
 """What the learner is given: a table of inputs, and transitions that point into it."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from sb3_neural_td.core.backups import Backup, Expectation, LogSumExp, Max, Sampled
 from sb3_neural_td.core.simd import compiled
+
+#: A NumPy array or a tensor, in code whose lines serve both
+Array: TypeAlias = Any
 
 
 class Inputs(NamedTuple):
@@ -17,14 +20,14 @@ class Inputs(NamedTuple):
     :param columns: (n, c) which one-hot inputs are on
     :param images: Stacks of channel-first images, in their own dtype
     :param frames: (n,) each row's place in those stacks, so that the actions of a state share its image
-    :param ranges: What each stack is divided by. 0 stands for 255 if it is uint8, and otherwise for 1.
+    :param pixel_scales: (2, channels of all stacks) what is taken from each channel, and what it is then divided by
     """
 
-    values: Any
-    columns: Any
-    images: tuple[Any, ...] = ()
-    frames: Any = None
-    ranges: Any = None
+    values: Array
+    columns: Array
+    images: tuple[Array, ...] = ()
+    frames: Array = None
+    pixel_scales: Array = None
 
 
 @dataclass

@@ -1,10 +1,15 @@
 """Batches as users hold them, turned into NumPy arrays or into dicts and tuples of arrays ("trees")."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch as th
+
+from sb3_neural_td.core.problem import Array as Array
+
+#: An array, or dicts and tuples of arrays that follow a space. Only the space tells which, so the checker cannot.
+Tree: TypeAlias = Any
 
 #: Beyond this, squares overflow
 LARGEST = 1e30

@@ -1,7 +1,8 @@
 """From observations and actions to points of the unit sphere."""
 
 import math
-from typing import Any
+from collections.abc import Mapping, Sequence
+from types import ModuleType
 
 import numpy as np
 import torch as th
@@ -10,22 +11,25 @@ from torch import nn
 
 from sb3_neural_td.core.learner import whole
 from sb3_neural_td.core.problem import Inputs
-from sb3_neural_td.encoding.arrays import extremes
+from sb3_neural_td.encoding.arrays import Array
+from sb3_neural_td.encoding.images import channels_first, channels_first_space, pixel_scales, pixels_have_drifted
 from sb3_neural_td.encoding.spaces import categories, count_numbers, is_categorical, is_image, subspaces
+from sb3_neural_td.encoding.statistics import CLIP, Moments, bulk_of, heavy_tails, robust_moments, standardise, whitening_of
 
 MAX_INPUTS = 2**16
 #: Numbers in one table of encoded rows, at four bytes each
 MAX_TABLE = 2**31
+#: Numbers that are encoded at a time
+CHUNK = 2**18
 #: Whitening costs the square of the inputs' number for each row. More inputs than this are only standardised.
 MAX_WHITENED = 128
-#: Rows from which the scales are estimated
-N_SAMPLE = 20_000
-#: Added to the correlation matrix, so that whitening does not blow up directions that hold only noise
-RIDGE = 0.03
-#: Standardised inputs are cut here
-CLIP = 10.0
+#: The scales are estimated from at most so many rows, and so many numbers
+SAMPLE_ROWS = 20_000
+SAMPLE_NUMBERS = 2**23
 # Lengths of the parts of an input, where the observation has length 1. An action input counts for half of another.
-CONSTANT, WAVES, ACTION = 0.7, 0.6, 0.5
+CONSTANT = 0.7
+WAVES = 0.6
+ACTION = 0.5
 FREQUENCY = 2.5
 
 
@@ -39,55 +43,88 @@ class Encoder(nn.Module):
 
     mean: th.Tensor
     spread: th.Tensor
+    #: (3, numbers) the fields of ``Tails``
+    tails: th.Tensor
     whitening: th.Tensor
+    #: A factor on each of the joined inputs. It is 0 for a number of the observation that is left out as irrelevant.
+    gains: th.Tensor
     frequencies: th.Tensor
     phases: th.Tensor
-    offsets: th.Tensor
     n_fitted: th.Tensor
-    ranges: th.Tensor
+    #: (2, channels of all images) as ``pixel_scales`` gives them
+    pixels: th.Tensor
 
-    def __init__(self, observation_space: spaces.Space, action_space: Any, n_waves: int, generator: th.Generator) -> None:
+    def __init__(
+        self, observation_space: spaces.Space, action_space: spaces.Space | None, n_waves: int, generator: th.Generator
+    ) -> None:
         super().__init__()
         observed = subspaces(observation_space)
         self.spaces = observed + ([] if action_space is None else [action_space])
-        self.n_parts, self.n_observed, n_numbers = len(observed), count_numbers(observed), count_numbers(self.spaces)
+        self.n_parts = len(observed)
+        #: The real numbers in an observation
+        self.n_observed = count_numbers(observed)
+        # Which parts hold numbers, categories and images
         self.numbers = [i for i, space in enumerate(self.spaces) if count_numbers([space])]
         self.codes = [i for i, space in enumerate(self.spaces) if is_categorical(space)]
         self.images = [i for i, space in enumerate(observed) if is_image(space)]
-        starts, sizes = (
-            np.concatenate([[], *(categories(self.spaces[i])[k] for i in self.codes)]).astype(int) for k in (0, 1)
-        )
+
+        n_numbers = count_numbers(self.spaces)
         n_waves = n_waves if self.n_observed else 0
-        n_dense = n_numbers + n_waves + 1
-        self.n_active, self.n_inputs = n_dense + len(sizes), n_dense + sum(sizes.tolist())
+        self._lay_out_codes(n_dense=n_numbers + n_waves + 1)
+        n_channels = sum(space.shape[0] for space in self.image_spaces())
+        saved = {
+            "mean": th.zeros(n_numbers, dtype=th.float64),
+            "spread": th.ones(n_numbers, dtype=th.float64),
+            "tails": th.zeros(3, n_numbers, dtype=th.float64),
+            "whitening": th.eye(self.n_observed if self.n_observed <= MAX_WHITENED else 0),
+            "gains": th.ones(self.n_active),
+            "frequencies": FREQUENCY * th.randn(self.n_observed, n_waves, generator=generator),
+            "phases": 2 * math.pi * th.rand(n_waves, generator=generator),
+            "n_fitted": th.zeros((), dtype=th.float64),
+            "pixels": th.stack([th.zeros(n_channels), th.ones(n_channels)]),
+        }
+        for name, tensor in saved.items():
+            self.register_buffer(name, tensor, persistent=tensor.numel() > 0)
+
+    def _lay_out_codes(self, n_dense: int) -> None:
+        """Place the one-hot codes after the ``n_dense`` other inputs, and give each input its length."""
+        coded = [categories(self.spaces[i]) for i in self.codes]
+        starts = np.concatenate([[], *(start for start, _ in coded)]).astype(int)
+        sizes = np.concatenate([[], *(size for _, size in coded)]).astype(int)
+        self.n_active = n_dense + len(sizes)
+        self.n_inputs = n_dense + sum(sizes.tolist())
         if self.n_inputs > MAX_INPUTS:
             raise ValueError(
                 f"The spaces encode to {self.n_inputs:,} inputs, one-hot codes included; the limit is {MAX_INPUTS:,}"
             )
-
-        n_action_codes = len(categories(action_space)[0]) if is_categorical(action_space) else 0
-        self.unit = max(self.n_observed + len(sizes) - n_action_codes, 1) ** -0.5
-        self.code_values = [self.unit] * (len(sizes) - n_action_codes) + [ACTION * self.unit] * n_action_codes
+        self.n_codes = len(sizes)
+        self.n_observed_codes = sum(len(categories(self.spaces[i])[0]) for i in self.codes if i < self.n_parts)
+        #: The length of one input of the observation
+        self.unit = max(self.n_observed + self.n_observed_codes, 1) ** -0.5
+        code_values = [self.unit] * self.n_observed_codes + [ACTION * self.unit] * (self.n_codes - self.n_observed_codes)
         self.register_buffer("offsets", th.as_tensor(n_dense + np.cumsum(sizes) - sizes - starts), persistent=False)
-        self.register_buffer("constants", th.tensor([CONSTANT, *self.code_values]), persistent=False)
-        saved = {
-            "mean": th.zeros(n_numbers, dtype=th.float64),
-            "spread": th.ones(n_numbers, dtype=th.float64),
-            "whitening": th.eye(self.n_observed if self.n_observed <= MAX_WHITENED else 0),
-            "frequencies": FREQUENCY * th.randn(self.n_observed, n_waves, generator=generator),
-            "phases": 2 * math.pi * th.rand(n_waves, generator=generator),
-            "n_fitted": th.zeros((), dtype=th.float64),
-            "ranges": th.zeros(len(self.images)),
-        }
-        for name, tensor in saved.items():
-            self.register_buffer(name, tensor, persistent=tensor.numel() > 0)
+        self.register_buffer("constants", th.tensor([CONSTANT, *code_values]), persistent=False)
 
     @property
     def n_rows_fitted(self) -> int:
         """The size of the latest sample that gave the scales or confirmed them."""
         return whole(self.n_fitted.item())
 
-    def forward(self, parts: list[Any], n: Any, states: Any = None) -> tuple[Any, Any]:
+    @property
+    def row_size(self) -> int:
+        """The numbers in one encoded row."""
+        return self.n_active + self.n_codes
+
+    @property
+    def relevant(self) -> np.ndarray:
+        """Which numbers of the observation are read."""
+        return self.gains[: self.n_observed].cpu().numpy() != 0
+
+    def image_spaces(self) -> list[spaces.Box]:
+        """The space of each image, with its channels first."""
+        return [channels_first_space(self.spaces[i]) for i in self.images]
+
+    def forward(self, parts: Sequence[Array], n: int, states: np.ndarray | None = None) -> tuple[Array, Array]:
         """
         The ``values`` and ``columns`` of ``n`` rows. Images are not read.
 
@@ -95,51 +132,51 @@ class Encoder(nn.Module):
 
         :param states: The observation of each row, so that one with many actions is encoded once
         """
-        xp: Any = th if isinstance(parts[0], th.Tensor) else np
-        own: Any = self._buffers if xp is th else {name: b.cpu().numpy() for name, b in self._buffers.items()}  # type: ignore[union-attr]
-
-        def cast(array: Any, dtype: Any) -> Any:
-            return array.to(dtype) if xp is th else array.astype(dtype, copy=False)
-
-        def join(which: list[int], dtype: Any) -> Any:
-            flat = [cast(parts[i].reshape(-1, math.prod(self.spaces[i].shape)), dtype) for i in which]
-            return flat[0] if len(flat) == 1 else xp.concatenate(flat, 1)
-
-        def standardised(which: list[int], inputs: slice) -> Any:
-            # Centre in float64, so that a large offset does not swallow the signal. A constant input is left out.
-            spread = xp.where(own["spread"][inputs] > 0, own["spread"][inputs], math.inf)
-            return cast(((join(which, xp.float64) - own["mean"][inputs]) / spread).clip(-CLIP, CLIP), xp.float32) * self.unit
-
-        rows, pieces = slice(None) if states is None else states, []
-        codes = [xp.broadcast_to(own["offsets"][:0], (n, 0))]
+        xp: ModuleType = th if isinstance(parts[0], th.Tensor) else np
+        own: Mapping[str, Array] = self._buffers if xp is th else self._arrays()
+        rows = slice(None) if states is None else states
+        pieces = []
         if self.n_observed:
-            state = standardised([i for i in self.numbers if i < self.n_parts], slice(self.n_observed))
-            state = state @ own["whitening"] if len(own["whitening"]) else state
-            waves = xp.sin(state @ own["frequencies"] + own["phases"]) * (WAVES * (2 / max(len(own["phases"]), 1)) ** 0.5)
-            pieces += [state[rows], waves[rows]]
+            which = [i for i in self.numbers if i < self.n_parts]
+            state = self._standardised(self._join(parts, which, xp, "float64"), slice(self.n_observed), own, xp)
+            if len(own["whitening"]):
+                state = state @ own["whitening"]
+            pieces.append(state[rows])
+            if len(own["phases"]):
+                waves = xp.sin((state * own["gains"][: self.n_observed]) @ own["frequencies"] + own["phases"])
+                pieces.append((waves * (WAVES * (2 / len(own["phases"])) ** 0.5))[rows])
         if self.n_parts in self.numbers:
-            pieces.append(standardised([self.n_parts], slice(self.n_observed, None)) * ACTION)
-        codes += [join([i], xp.int64)[rows if i < self.n_parts else slice(None)] for i in self.codes]
-        values = xp.concatenate([*pieces, xp.broadcast_to(own["constants"], (n, len(own["constants"])))], 1)
-        return values / xp.sqrt(xp.einsum("ij,ij->i", values, values))[:, None], xp.concatenate(codes, 1) + own["offsets"]
+            actions = self._join(parts, [self.n_parts], xp, "float64")
+            pieces.append(self._standardised(actions, slice(self.n_observed, None), own, xp) * ACTION)
+        pieces.append(xp.broadcast_to(own["constants"], (n, 1 + self.n_codes)))
+        values = xp.concatenate(pieces, 1) * own["gains"]
+        lengths = xp.sqrt(xp.einsum("ij,ij->i", values, values)).clip(min=1e-20)
 
-    def channels_first(self, parts: list[Any]) -> tuple[Any, ...]:
+        codes = [xp.broadcast_to(own["offsets"][:0], (n, 0))]
+        codes += [self._join(parts, [i], xp, "int64")[rows if i < self.n_parts else slice(None)] for i in self.codes]
+        return values / lengths[:, None], xp.concatenate(codes, 1) + own["offsets"]
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {name: buffer.numpy(force=not buffer.is_cpu) for name, buffer in self._buffers.items() if buffer is not None}
+
+    def _join(self, parts: Sequence[Array], which: list[int], xp: ModuleType, dtype: str) -> Array:
+        """Some parts side by side, (n, their entries)."""
+        flat = [_cast(parts[i].reshape(-1, math.prod(self.spaces[i].shape)), dtype) for i in which]
+        return flat[0] if len(flat) == 1 else xp.concatenate(flat, 1)
+
+    def _standardised(self, numbers: Array, inputs: slice, own: Mapping[str, Array], xp: ModuleType) -> Array:
+        """``numbers`` are in float64, so that a large offset does not swallow the signal."""
+        tails = own["tails"][:, inputs]
+        exporting = xp is th and (th.compiler.is_compiling() or th.jit.is_tracing())
+        z = standardise(numbers, own["mean"][inputs], own["spread"][inputs], tails if exporting or tails.any() else None, xp)
+        return _cast(z, "float32") * self.unit
+
+    def channels_first(self, parts: Sequence[Array]) -> tuple[Array, ...]:
         """Views of the images, arrays or tensors, as (n, channels, height, width)."""
-        shapes = [parts[i].shape[-3:] if parts[i].ndim >= 3 else self.spaces[i].shape for i in self.images]
-        stacks = [parts[i].reshape(-1, *shape) for i, shape in zip(self.images, shapes, strict=True)]
-        return tuple(x if np.argmin(x.shape[1:]) == 0 else x.swapaxes(1, 3).swapaxes(2, 3) for x in stacks)
+        return tuple(channels_first(parts[i], self.spaces[i]) for i in self.images)
 
     def with_images(self, table: Inputs, stacks: tuple[np.ndarray, ...], frames: np.ndarray) -> Inputs:
-        return table._replace(images=stacks, frames=frames, ranges=self.ranges.cpu().numpy().copy())
-
-    def _ranges(self, parts: list[Any]) -> list[float]:
-        """The largest magnitude in each stack of images, or 0 where the space is uint8."""
-        return [0.0 if self.spaces[i].dtype == np.uint8 else max(map(abs, extremes(parts[i], 0.0))) for i in self.images]
-
-    @property
-    def row_size(self) -> int:
-        """The numbers in one encoded row."""
-        return self.n_active + len(self.code_values)
+        return table._replace(images=stacks, frames=frames, pixel_scales=self.pixels.cpu().numpy().copy())
 
     def empty(self, n: int) -> Inputs:
         if n * self.row_size > MAX_TABLE:
@@ -147,79 +184,100 @@ class Encoder(nn.Module):
                 f"{n:,} encoded rows, next inputs included, hold {n * self.row_size:,} numbers; the limit is {MAX_TABLE:,}. "
                 "Use a smaller window."
             )
-        return Inputs(np.zeros((n, self.n_active), np.float32), np.zeros((n, len(self.code_values)), np.int32))
+        return Inputs(np.zeros((n, self.n_active), np.float32), np.zeros((n, self.n_codes), np.int32))
 
-    def write(self, table: Inputs, at: Any, parts: list[Any], states: np.ndarray | None = None) -> None:
+    def write(self, table: Inputs, at: int | np.ndarray, parts: list[np.ndarray], states: np.ndarray | None = None) -> None:
         """
         Encode NumPy rows into ``table``, a few at a time so that the memory used stays small.
 
         :param at: The first row to write, or all of them
         :param states: The observation of each row, where they are not simply in order. Actions always come one a row.
         """
-        n, size = len(parts[0] if states is None else states), 1 + 2**18 // self.n_active
+        n = len(parts[0] if states is None else states)
+        size = 1 + CHUNK // self.n_active
         for first in range(0, n, size):
-            rows = np.s_[first : min(first + size, n)]
-            observed, shared = parts[: self.n_parts], None if states is None else states[rows]
-            if shared is None or len(parts[0]) > len(shared):
-                chosen, shared = rows if shared is None else shared, None
+            rows = slice(first, min(first + size, n))
+            observed = parts[: self.n_parts]
+            shared = None if states is None else states[rows]
+            if shared is None or len(parts[0]) > len(shared):  # picking the rows costs less than encoding all
+                chosen = rows if shared is None else shared
                 observed = [part[:0] if i in self.images else part[chosen] for i, part in enumerate(observed)]
-            values, columns = self.forward(
-                observed + [part[rows] for part in parts[self.n_parts :]], rows.stop - first, shared
-            )
-            where = np.s_[at + first : at + rows.stop] if isinstance(at, int) else at[rows]
-            table.values[where], table.columns[where] = values, columns
+                shared = None
+            actions = [part[rows] for part in parts[self.n_parts :]]
+            values, columns = self.forward(observed + actions, rows.stop - first, shared)
+            where = slice(at + first, at + rows.stop) if isinstance(at, int) else at[rows]
+            table.values[where] = values
+            table.columns[where] = columns
 
-    def encode(self, parts: list[Any]) -> Inputs:
+    def encode(self, parts: list[np.ndarray]) -> Inputs:
         table = self.empty(len(parts[0]))
         self.write(table, 0, parts)
         return self.with_images(table, self.channels_first(parts), np.arange(len(parts[0]))) if self.images else table
 
-    def _sample(self, parts: list[Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Some rows of numbers, and the mean and spread of each column. Rounding error does not count as spread."""
+    def _sample(self, parts: list[np.ndarray]) -> tuple[np.ndarray, Moments]:
+        """Some rows of numbers, and their moments."""
         n = len(parts[0])
-        limit = min(N_SAMPLE, 2**23 // len(self.mean))
-        rows = np.s_[:] if n <= limit else np.sort(np.random.default_rng(0).choice(n, limit, replace=False))
+        limit = min(SAMPLE_ROWS, SAMPLE_NUMBERS // len(self.mean))
+        rows = slice(None) if n <= limit else np.sort(np.random.default_rng(0).choice(n, limit, replace=False))
         sample = np.hstack([parts[i][rows].reshape(min(n, limit), -1) for i in self.numbers], dtype=np.float64)
-        mean, spread = sample.mean(0), sample.std(0)
+        mean, spread = robust_moments(sample)
         if n > limit:  # an input that is rarely on may be missing from the sample
             extent = np.hstack([parts[i].max(0).ravel().astype(float) - parts[i].min(0).ravel() for i in self.numbers])
             spread = np.where(np.ptp(sample, axis=0) > 0, spread, extent / CLIP)
-        return sample, mean, np.where(spread > 1e-12 * np.abs(mean), spread, 0.0)
+        return sample, Moments(mean, spread)
 
-    def fit(self, parts: list[Any]) -> None:
-        """Take the scales from these rows."""
+    def _pixel_scales(self, parts: list[np.ndarray]) -> np.ndarray:
+        return np.hstack([pixel_scales(stack) for stack in self.channels_first(parts)])
+
+    def fit(self, parts: list[np.ndarray], relevant: np.ndarray | None = None) -> None:
+        """
+        Take the scales from these rows.
+
+        :param relevant: Which numbers of the observation to read; all by default
+        """
         self.n_fitted.fill_(len(parts[0]))
-        self.ranges.copy_(th.tensor(self._ranges(parts)))
+        relevant = np.ones(self.n_observed, bool) if relevant is None else relevant
+        self.gains.copy_(th.as_tensor(self._gains(relevant)))
+        if self.images:
+            self.pixels.copy_(th.as_tensor(self._pixel_scales(parts)))
         if not self.numbers:
             return
-        sample, mean, spread = self._sample(parts)
-        self.mean.copy_(th.as_tensor(mean))
-        self.spread.copy_(th.as_tensor(spread))
-        if p := len(self.whitening):
-            z = ((sample - mean) / np.where(spread > 0, spread, np.inf)).clip(-CLIP, CLIP)[:, :p]
-            variances, axes = np.linalg.eigh(z.T @ z / len(z))
-            gains = (variances.clip(0) + RIDGE + p / len(z)) ** -0.5  # few rows say little about correlations
-            gains /= np.sqrt(max(np.mean(variances * gains**2), 0.1))
-            self.whitening.copy_(th.as_tensor(axes * gains @ axes.T))
+        sample, moments = self._sample(parts)
+        tails = np.stack(heavy_tails(sample))
+        self.mean.copy_(th.as_tensor(moments.mean))
+        self.spread.copy_(th.as_tensor(moments.spread))
+        self.tails.copy_(th.as_tensor(tails))
+        if len(self.whitening):
+            z = standardise(sample, *moments, tails)[:, : self.n_observed]
+            whitening = np.zeros(self.whitening.shape)
+            whitening[np.ix_(relevant, relevant)] = whitening_of(z[:, relevant])
+            self.whitening.copy_(th.as_tensor(whitening))
 
-    def has_drifted(self, parts: list[Any]) -> bool:
-        """Whether these rows are far from standardised, on the whole or in any one input."""
-        if any(new > 2 * old for new, old in zip(self._ranges(parts), self.ranges.tolist(), strict=True)):
+    def _gains(self, relevant: np.ndarray) -> np.ndarray:
+        """Factors under which each input is as long as it would be if the irrelevant ones did not exist."""
+        n_read = max(int(relevant.sum()) + self.n_observed_codes, 1)
+        gains = np.full(self.n_active, n_read**-0.5 / self.unit)
+        gains[: self.n_observed] *= relevant
+        gains[self.n_observed : self.n_observed + len(self.phases)] = 1  # the waves
+        gains[self.n_active - self.n_codes - 1] = 1  # the constant
+        return gains
+
+    def has_drifted(self, parts: list[np.ndarray]) -> bool:
+        """Whether these rows are far from standardised."""
+        own = self._arrays()
+        if self.images and pixels_have_drifted(own["pixels"], self._pixel_scales(parts)):
             return True
         if not self.numbers:
             return False
-        _, mean, spread = self._sample(parts)
-        old_mean, old_spread = self.mean.cpu().numpy(), self.spread.cpu().numpy()
-        if np.any((old_spread == 0) & (spread > 0)):
+        sample, moments = self._sample(parts)
+        read = np.ones(len(self.mean), bool)
+        read[: self.n_observed] = self.relevant
+        if moments.at(read).far_from(Moments(own["mean"], own["spread"]).at(read)):
             return True
-        both = (old_spread > 0) & (spread > 0)
-        change = np.hypot((mean - old_mean)[both] / old_spread[both], np.log(spread[both] / old_spread[both]))
-        return bool(both.any() and (np.sqrt(np.mean(change**2)) > 0.5 or change.max() > 1.5))
+        centre, knee, weight = own["tails"]
+        heavy = read & (weight > 0)
+        return bool(heavy.any()) and bulk_of(sample[:, heavy]).far_from(Moments(centre, knee).at(heavy))
 
-    def image_spaces(self) -> list[spaces.Box]:
-        """The space of each image, with its channels first."""
-        made = []
-        for space in (self.spaces[i] for i in self.images):
-            shape = space.shape if np.argmin(space.shape) == 0 else (space.shape[2], *space.shape[:2])
-            made.append(spaces.Box(space.low.min(), space.high.max(), shape, space.dtype))
-        return made
+
+def _cast(array: Array, dtype: str) -> Array:
+    return array.to(getattr(th, dtype)) if isinstance(array, th.Tensor) else array.astype(dtype, copy=False)

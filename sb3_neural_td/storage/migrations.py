@@ -7,16 +7,16 @@ A ``state`` is a state dict that holds a critic's entries under ``prefix``, such
 from collections.abc import Mapping, MutableMapping
 from typing import cast
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from torch import nn
 
 from sb3_neural_td.defaults import Use
+from sb3_neural_td.encoding.encoder import Encoder
 from sb3_neural_td.encoding.spaces import count_numbers, is_image, select_keys, subspaces
 from sb3_neural_td.storage.files import FORMAT_VERSION, check_version
 
-#: Entries that an older state may lack, and the value with which each changes no prediction
-_NEUTRAL = {"encoder.ranges": 0.0}
 #: The integer entries that are now held as floats. Any other is a constant of an extractor, and is no longer saved.
 _COUNTS = ("encoder.n_fitted", "num_batches_tracked")
 
@@ -56,9 +56,22 @@ def upgrade_critic_state(state: MutableMapping[str, th.Tensor], prefix: str, cri
             state[name] = state[name].double()
         elif not state[name].is_floating_point() or state[name].numel() == 0:
             del state[name]
-    for name, tensor in critic.state_dict().items():
-        if name in _NEUTRAL:
-            state.setdefault(prefix + name, th.full_like(tensor, _NEUTRAL[name]))
+    _upgrade_encoder(state, f"{prefix}encoder.", cast(Encoder, critic.encoder))
+
+
+def _upgrade_encoder(state: MutableMapping[str, th.Tensor], prefix: str, encoder: Encoder) -> None:
+    """Add the scales under which the encoder works as it did: all inputs read, no heavy tails, and pixels only divided."""
+    state[f"{prefix}gains"] = th.ones_like(encoder.gains)
+    if encoder.numbers:
+        state[f"{prefix}tails"] = th.zeros_like(encoder.tails)
+    if not encoder.images:
+        return
+    ranges = state.pop(f"{prefix}ranges", th.zeros(len(encoder.images)))  # format 1 has none
+    divisors = []
+    for largest, space in zip(ranges.tolist(), encoder.image_spaces(), strict=True):
+        by_dtype = 255.0 if space.dtype == np.uint8 else 1.0
+        divisors += [largest or by_dtype] * space.shape[0]
+    state[f"{prefix}pixels"] = th.tensor([[0.0] * len(divisors), divisors])
 
 
 def upgrade_critic_file(

@@ -57,7 +57,7 @@ class Scales:
         inputs = self.encoder.encode(parts)
         values = self.learner.values(inputs, np.arange(len(parts[0])))
         if inputs_moved:
-            self.encoder.fit(parts)
+            self.encoder.fit(parts, self.encoder.relevant)
             inputs = self.encoder.encode(parts)
         # The old values must fit the new units too.
         scale = max(units.scale, rms(values - units.shift), self.learner.units.scale / SLOWEST_SHRINK)
