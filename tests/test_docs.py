@@ -74,3 +74,8 @@ def test_rl_zoo(run, tmp_path, monkeypatch):
         monkeypatch.setitem(rl_zoo3.ALGOS, name, algorithm)
     run("rl_zoo.py", "--algo ppo --env CartPole-v1 -n 512 --eval-freq -1 --seed 0")
     assert PPO.load(tmp_path / "logs/ppo/CartPole-v1_1/CartPole-v1.zip").critic.predict([0, 0, 0, 0]) > 5
+    run("rl_zoo.py", "train --algo ppo --env CartPole-v1 -n 256 --eval-freq -1 -i logs/ppo/CartPole-v1_1/CartPole-v1.zip")
+    first, resumed = (PPO.load(tmp_path / f"logs/ppo/CartPole-v1_{i}/CartPole-v1.zip").critic for i in (1, 2))
+    assert resumed.n_updates > first.n_updates
+    run("rl_zoo.py", "--algo dqn --env CartPole-v1 -n 50 --eval-freq -1")
+    assert "Mean reward" in run("rl_zoo.py", "enjoy --algo dqn --env CartPole-v1 -f logs -n 520 --no-render")

@@ -92,6 +92,10 @@ def test_a_damaged_or_newer_model_gets_a_clear_error(tmp_path):
     with pytest.raises(ValueError, match="wasn't a zip"):
         PPO.load(tmp_path / "cut")
     parameters = model.get_parameters()
+    parameters["policy"]._metadata[""]["neural_td"]["format"] = 98
+    with pytest.raises(ValueError, match="format 98"):
+        model.set_parameters(parameters)
+    parameters = model.get_parameters()
     parameters["policy"]["critic._extra_state"] = th.tensor([99.0])
     with pytest.raises(ValueError, match="format 99"):
         model.set_parameters(parameters)

@@ -1,103 +1,46 @@
-"""What all the policies share, and what all the algorithms share."""
+"""What all the algorithms share."""
 
 import functools
 import io
 import os
 from collections.abc import Iterable
-from contextlib import nullcontext
 from pathlib import Path
-from typing import IO, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar, cast
 
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import load_from_zip_file
 
 from sb3_neural_td.acting.normalization import set_for_now
-from sb3_neural_td.algorithms.units import Units
-from sb3_neural_td.core.options import OPTION_NAMES
+from sb3_neural_td.acting.policies import seeded
+from sb3_neural_td.algorithms.with_critic import WithCritic
 from sb3_neural_td.critic import NeuralTDCritic
-from sb3_neural_td.defaults import Use
-from sb3_neural_td.encoding.spaces import categories, is_categorical, subspaces
 from sb3_neural_td.storage.files import atomic_write
-from sb3_neural_td.storage.migrations import upgrade_critic_state
-from sb3_neural_td.storage.models import upgrade_units
+from sb3_neural_td.storage.models import State, upgrade_parameters
+
+__all__ = ["NeuralTDAlgorithm", "WithCritic"]
 
 SelfAlgorithm = TypeVar("SelfAlgorithm", bound="NeuralTDAlgorithm")
+#: What ``get_parameters`` gives: state dicts, by the name of their owner
+Parameters: TypeAlias = dict[str, Any]
+PolicyKwargs: TypeAlias = dict[str, Any]
 
-
-class WithCritic(BasePolicy):
-    """
-    A mixin for an SB3 policy that holds Neural TD critics.
-
-    :param critic_kwargs: Options of ``NeuralTDCritic``
-    """
-
-    critic: NeuralTDCritic
-    #: Whether the critics learn from SB3's replay buffer, which sees through the outermost ``VecNormalize`` alone
-    learns_from_replay: ClassVar[bool] = True
-
-    def __init__(self, *args: Any, critic_kwargs: dict[str, Any] | None = None, **kwargs: Any) -> None:
-        self.critic_options = dict(critic_kwargs or {})
-        if "gamma" in self.critic_options:
-            raise ValueError("The critic uses the algorithm's gamma: pass it there, not in critic_kwargs")
-        try:
-            super().__init__(*args, **kwargs)
-        except TypeError as error:  # only now, because a user's own policy may take a width or a depth
-            if named := [name for name in OPTION_NAMES if name in kwargs and repr(name) in str(error)]:
-                raise TypeError(f"{named[0]} is an option of the critic: put it in policy_kwargs' critic_kwargs") from error
-            raise
-        for space in [*subspaces(self.observation_space), self.action_space]:
-            if is_categorical(space) and categories(space)[0].any():
-                raise ValueError(f"SB3 ignores the start of {space}: wrap the env so that the space starts at 0")
-        self.units = Units(self.observation_space, outermost_only=self.learns_from_replay)
-
-    @property
-    def critics(self) -> list[NeuralTDCritic]:
-        return [self.critic]
-
-    def new_critic(self, action_space: spaces.Space | None, index: int = 0, use: Use = "values") -> NeuralTDCritic:
-        """A critic seeded by the model's seed, without drawing from the generators that the actor uses."""
-        kwargs: dict[str, Any] = {"seed": th.initial_seed() % 2**63, "use": use} | self.critic_options
-        if kwargs["seed"] is not None:
-            kwargs["seed"] += index
-        return NeuralTDCritic(self.observation_space, action_space, **kwargs)
-
-    def new_optimizer(self, actor: th.nn.Module, learning_rate: float) -> th.optim.Optimizer:
-        """The stock optimizer. Plain Adam runs fused, which makes the same steps in less time."""
-        fused = {"fused": True} if self.optimizer_class is th.optim.Adam and set(self.optimizer_kwargs) <= {"eps"} else {}
-        kwargs: dict[str, Any] = {"lr": learning_rate} | self.optimizer_kwargs | fused
-        return self.optimizer_class(actor.parameters(), **kwargs)
-
-    def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | {"critic_kwargs": self.critic_options}
-
-    def _load_from_state_dict(self, state: dict[str, th.Tensor], prefix: str, *args: Any) -> None:
-        if "units.reward_scale" in state and not any(name.startswith("units.statistics_") for name in state):
-            upgrade_units(state, Units(self.observation_space).state_dict(prefix="units."), self.observation_space)
-        for name, module in self.named_modules():
-            if isinstance(module, NeuralTDCritic):
-                upgrade_critic_state(state, f"{prefix}{name}.", module)
-        super()._load_from_state_dict(state, prefix, *args)
-
-    def save(self, path: str | os.PathLike | IO[bytes]) -> None:
-        """As in SB3, but a save that fails leaves the old file whole."""
-        with atomic_write(path) if isinstance(path, str | os.PathLike) else nullcontext(path) as file:
-            super().save(file)  # type: ignore[arg-type]
+#: What fits our model of a stock model's parameters
+ACTOR_PARAMETERS = ("policy", "actor.optimizer", "ent_coef_optimizer")
 
 
 @functools.cache
-def _mixed(mixin: type, stock: type) -> Any:
+def _mixed(mixin: type, stock: type) -> type[WithCritic]:
     """A user's policy class with our critic. It has no importable name, so its instances pickle as a call to make it again."""
 
-    def reduce(policy: Any, _: int) -> tuple:
+    def reduce(policy: WithCritic, _: int) -> tuple:
         return _blank, (mixin, stock), vars(policy)
 
     return type(f"NeuralTD{stock.__name__}", (mixin, stock), {"__module__": __name__, "__reduce_ex__": reduce})
 
 
-def _blank(mixin: type, stock: type) -> Any:
+def _blank(mixin: type, stock: type) -> WithCritic:
     return object.__new__(_mixed(mixin, stock))
 
 
@@ -113,16 +56,17 @@ class NeuralTDAlgorithm(BaseAlgorithm):
     #: The policy's critic, in the env's raw units
     critic: NeuralTDCritic
     #: What ``_default_policy_kwargs`` gave when the model was new. It is saved, beside the user's ``policy_kwargs``.
-    policy_defaults: dict[str, Any]
+    policy_defaults: PolicyKwargs
     #: Set by ``load``
     _from_file = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        if misplaced := sorted(kwargs.keys() & {"critic_kwargs", "critic_type", "temperature"}):
+        misplaced = sorted(kwargs.keys() & {"critic_kwargs", "critic_type", "temperature"})
+        if misplaced:
             raise TypeError(f"{misplaced[0]} is an argument of the policy: pass policy_kwargs=dict({misplaced[0]}=...)")
         super().__init__(*args, **kwargs)
 
-    def _default_policy_kwargs(self) -> dict[str, Any]:
+    def _default_policy_kwargs(self) -> PolicyKwargs:
         """
         The policy's arguments where ``policy_kwargs`` is silent. Only a new model is asked, never a loaded one.
 
@@ -136,6 +80,10 @@ class NeuralTDAlgorithm(BaseAlgorithm):
         self.policy_class = self._with_critic(self.policy_class)
         with set_for_now(self, policy_kwargs=self.policy_defaults | self.policy_kwargs):
             super()._setup_model()  # type: ignore[safe-super]
+        self._link_critics()
+
+    def _link_critics(self) -> None:
+        """Take hold of the policy's critics. ``set_parameters`` calls it again, because a saved state may rebuild them."""
         self.critic = self.policy.critic
         self._share_gamma()
 
@@ -159,22 +107,69 @@ class NeuralTDAlgorithm(BaseAlgorithm):
                 return ours
         return _mixed(cls.policy_mixin, stock)
 
-    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
+    def set_parameters(
+        self, load_path_or_dict: str | Parameters, exact_match: bool = True, device: th.device | str = "auto"
+    ) -> None:
         """As in SB3. From a stock model's parameters, take the actor and leave the critic as it is."""
-        parameters = load_path_or_dict
-        if not isinstance(parameters, dict):
-            parameters = load_from_zip_file(parameters, device=device, load_data=False)[1]
-        if "policy" not in parameters or "units.reward_scale" in parameters["policy"]:
-            return super().set_parameters(parameters, exact_match, device)
-        actor = {name for name, _ in self.policy.named_parameters()}
+        if isinstance(load_path_or_dict, dict):
+            parameters = load_path_or_dict
+        else:
+            parameters = load_from_zip_file(load_path_or_dict, device=device, load_data=False)[1]
+        if "policy" in parameters:
+            self._match_actor(parameters["policy"])
+            if self._is_stock(parameters["policy"], exact_match):
+                parameters = self._actor_part(parameters, exact_match)
+                exact_match = False
+        options = [critic.options for critic in self.policy.critics]
+        super().set_parameters(upgrade_parameters(parameters, self.policy), exact_match, device)
+        if options != [critic.options for critic in self.policy.critics]:
+            self._link_critics()
+        self._share_gamma()
+
+    def _is_stock(self, state: State, exact_match: bool) -> bool:
+        """Stock parameters hold nothing of our critics or units. Part of ours holds nothing else either."""
+        own = self.policy.state_dict().keys()
+        if "units.reward_scale" in state or (own - self.policy.actor_shapes().keys()) & state.keys():
+            return False
+        return exact_match or not state.keys() <= own
+
+    def _actor_part(self, parameters: Parameters, exact_match: bool) -> Parameters:
+        actor = self.policy.actor_shapes().keys() & dict(self.policy.named_parameters()).keys()
         if not actor:
             raise ValueError("A stock DQN has no actor to keep: load it with stable_baselines3.DQN")
-        if exact_match and (missing := actor - parameters["policy"].keys()):
+        missing = actor - parameters["policy"].keys()
+        if exact_match and missing:
             raise ValueError(f"The parameters lack {sorted(missing)}")
-        kept = {name: part for name, part in parameters.items() if name in ("policy", "actor.optimizer", "ent_coef_optimizer")}
+        kept = {name: part for name, part in parameters.items() if name in ACTOR_PARAMETERS}
         # Our policy has one extractor under two names, and the stock value network's would overwrite the actor's.
         kept["policy"] = {name: part for name, part in kept["policy"].items() if not name.startswith("vf_features_extractor.")}
-        return super().set_parameters(kept, False, device)
+        return kept
+
+    def _match_actor(self, state: State) -> None:
+        """Where the script is silent, stock models and older ones have stock's actor and new ones have ours. Take theirs."""
+
+        def fits(policy: WithCritic) -> bool:
+            return all(name in state and state[name].shape == shape for name, shape in policy.actor_shapes().items())
+
+        if fits(self.policy):
+            return
+        defaults = {} if self.policy_defaults else self._default_policy_kwargs()
+        if defaults == self.policy_defaults:
+            return
+        policy_class = cast(type[WithCritic], self.policy_class)
+        with seeded(0):  # so that the run's generators are left as they are
+            other = policy_class(self.observation_space, self.action_space, self.lr_schedule, **defaults | self.policy_kwargs)
+            if not fits(other):
+                return
+            # The critics stay, in case the state brings none.
+            critics = self.policy.state_dict()
+            for name in self.policy.actor_shapes():
+                del critics[name]
+            self.policy_defaults = defaults
+            with set_for_now(self, seed=None):
+                self._setup_model()
+            self.policy.load_state_dict(critics, strict=False)
+        self._link_critics()
 
     @classmethod
     def load(cls: type[SelfAlgorithm], *args: Any, **kwargs: Any) -> SelfAlgorithm:

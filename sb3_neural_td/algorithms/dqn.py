@@ -52,15 +52,6 @@ class DQNMixin(ReplayPolicy):
     def _plan_critics(self) -> tuple[Use, int | None]:
         return "dqn", None
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        """Format 1 has no twin, so the critic is its own."""
-        own = {
-            name.removeprefix(f"{prefix}critic."): part for name, part in state.items() if name.startswith(f"{prefix}critic.")
-        }
-        if self.twins and "_extra_state" in own and own["_extra_state"][0] == 1:
-            state.update({f"{prefix}twins.0.{name}": part for name, part in own.items()})
-        super()._load_from_state_dict(state, prefix, *args)
-
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | {"temperature": self.temperature}
 

@@ -107,6 +107,6 @@ class A2C(OnPolicyMixin, sb3.A2C):
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        critic = self.policy.new_critic(self.critic.action_space, use="a2c")
-        self.critic = self.policy.critic = critic.to(self.device)
-        self._share_gamma()
+        # A policy does not know its algorithm, so it has built a critic with the common defaults.
+        self.policy.critic = self.policy.new_critic(self.critic.action_space, use="a2c").to(self.device)
+        self._link_critics()

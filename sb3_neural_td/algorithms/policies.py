@@ -1,6 +1,7 @@
 """Actor-critic policies whose values come from a Neural TD critic."""
 
 import inspect
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,16 +9,17 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy, BasePolicy, MultiInputActorCriticPolicy
-from stable_baselines3.common.torch_layers import CombinedExtractor, MlpExtractor
+from stable_baselines3.common.torch_layers import CombinedExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_neural_td.acting.normalization import Observations
-from sb3_neural_td.algorithms.base import WithCritic
 from sb3_neural_td.algorithms.rollout import feeds_critic, stored_values
 from sb3_neural_td.algorithms.value_head import fuse_adam, remove_value_network
+from sb3_neural_td.algorithms.with_critic import WithCritic
 from sb3_neural_td.encoding.arrays import leaves, n_rows, take, tree_map
 from sb3_neural_td.encoding.spaces import arrange, is_image, subspaces
+from sb3_neural_td.storage.models import upgrade_optimizer_state
 
 #: Rows whose values torch computes at a time
 BATCH = 512
@@ -57,7 +59,7 @@ class ActorCriticMixin(WithCritic, _ActorCritic):
         if not self.keeps_head:
             remove_value_network(self)
         fuse_adam(self.optimizer)
-        self.optimizer.register_load_state_dict_pre_hook(self._admit_head)
+        self.optimizer.register_load_state_dict_pre_hook(partial(upgrade_optimizer_state, self))
         self.critic = self.new_critic(self.action_space if critic_type == "Q" else None)
         generator = th.Generator().manual_seed(0)
         ranks = th.rand(N_QUANTILES, spaces.flatdim(self.action_space), generator=generator).argsort(0)  # a Latin hypercube
@@ -67,25 +69,6 @@ class ActorCriticMixin(WithCritic, _ActorCritic):
         if name == "lstm_actor":  # the first thing that RecurrentPPO asks of its policy
             raise AttributeError("RecurrentPPO is not supported: the Neural TD critic cannot see a hidden state")
         return super().__getattr__(name)
-
-    def _in_head(self, name: str) -> bool:
-        """Whether a weight is one of the stock value network's, which format 1 never kept."""
-        plain = type(self.mlp_extractor) is MlpExtractor
-        return name.startswith("value_net.") or (plain and name.startswith("mlp_extractor.value_net."))
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        if state.get(f"{prefix}critic._extra_state", [None])[0] == 1:
-            state.update({prefix + name: part for name, part in self.state_dict().items() if self._in_head(name)})
-        super()._load_from_state_dict(state, prefix, *args)
-
-    def _admit_head(self, _: Any, saved: dict[str, Any]) -> dict[str, Any]:
-        """Renumber an optimizer's state of format 1."""
-        names, (group, *others) = [name for name, _ in self.named_parameters()], saved["param_groups"]
-        places = [i for i, name in enumerate(names) if not self._in_head(name)]
-        if others or len(group["params"]) != len(places):
-            return saved
-        state = {places[i]: moments for i, moments in saved["state"].items()}
-        return {"state": state, "param_groups": [group | {"params": list(range(len(names)))}]}
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         apart = {"share_features_extractor": False} if self.learns_pixels and not self.keeps_head else {}  # SB3 forgets it

@@ -1,7 +1,6 @@
 """The policy under evaluation: a model, a saved zip or a function, with its discount and its normalisation."""
 
 import copy
-import inspect
 import os
 import pickle
 from collections.abc import Callable, Iterator
@@ -20,6 +19,7 @@ from sb3_neural_td.encoding.arrays import n_rows, take
 from sb3_neural_td.encoding.spaces import is_image
 from sb3_neural_td.extras import naming_extras
 from sb3_neural_td.storage.files import reading
+from sb3_neural_td.storage.models import rebuild_policy
 
 #: What a model needs only for training. Much of it is large or cannot be sent to another process.
 _TRAINING_STATE = ("env", "_vec_normalize_env", "_logger", "replay_buffer", "rollout_buffer")
@@ -137,18 +137,8 @@ def load_policy(path: str | os.PathLike) -> tuple[Any, dict[str, Any]]:
     with reading(found, "a zip from an SB3 model's save") as file, naming_extras(), seeded(0):
         settings: Any
         settings, weights, _ = load_from_zip_file(file, custom_objects=unused, device="cpu")  # type: ignore[arg-type]
-        policy_class, arguments = settings["policy_class"], dict(settings["policy_kwargs"])
-        if settings.get("use_sde"):
-            arguments["use_sde"] = True
-        if {"lr_schedule", "args"} & inspect.signature(policy_class).parameters.keys():
-            arguments["lr_schedule"] = _no_learning
-        policy = policy_class(settings["observation_space"], settings["action_space"], **arguments)
-        policy.load_state_dict(weights["policy"])
+        policy = rebuild_policy(settings, weights["policy"])
     return policy, settings
-
-
-def _no_learning(progress: float) -> float:
-    return 0.0
 
 
 @contextmanager
