@@ -16,7 +16,7 @@ __all__ = ["TRPO", "MaskablePPO", "RecurrentPPO"]
 
 
 class MaskableMixin(ActorCriticMixin):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.critic_type == "Q":
             raise ValueError('MaskablePPO needs critic_type="V": it asks for values without the masks that averaging Q needs')
@@ -57,9 +57,9 @@ class MaskablePPO(OnPolicyMixin, sb3_contrib.MaskablePPO):  # type: ignore[misc]
 class RecurrentPPO:
     """Refused: recurrent values depend on a hidden state that the critic cannot see."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         raise ValueError("RecurrentPPO is not supported: the critic cannot see its hidden state. Use PPO with VecFrameStack.")
 
     @classmethod
-    def load(cls, *args: Any, **kwargs: Any) -> "RecurrentPPO":
+    def load(cls, *args: object, **kwargs: object) -> "RecurrentPPO":
         return cls()

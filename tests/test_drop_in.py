@@ -15,7 +15,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecNormalize
 
 from sb3_neural_td import A2C, PPO, NeuralTDCallback, NeuralTDPolicy, SarsaBuffer, contrib
-from tests.toys import UNIT, Hook, guess, same, steady, values
+from tests.toys import UNIT, Hook, flip, guess, same, steady, values
 
 QUICK = {"n_steps": 32, "batch_size": 64, "n_epochs": 1, "seed": 0}
 
@@ -191,8 +191,9 @@ def double_and_compute_again(hook):
     ],
 )
 def test_shaped_rewards_are_learned_and_a_time_limit_is_bootstrapped_once(train, shaping):
-    model = train(steady(), gamma=0.9, **shaping)
-    assert model.rollout_buffer.returns == pytest.approx(20, rel=1e-3)
+    model = train(flip(), total=256, gamma=0.8, **shaping)
+    rollout = model.rollout_buffer
+    assert rollout.returns == pytest.approx(2 * np.where(rollout.observations > 0, 1, 0.8) / 0.36, abs=0.15)
     assert isinstance(model.rollout_buffer, shaping.get("rollout_buffer_class", RolloutBuffer))
 
 
@@ -211,7 +212,7 @@ def test_an_episode_that_a_callback_ends_in_the_buffer_ends_for_the_critic():
         buffer.episode_starts[buffer.observations[..., 0] == 5] = 1
 
     model = swapped(counting(), Hook(end_after_five_steps), total=2048, gamma=1.0)
-    assert model.critic.predict([[1, 1], [7, 1]]) == pytest.approx([4, 3], abs=1)
+    assert model.critic.predict([[0, 1], [4, 1], [6, 1]]) == pytest.approx([5, 1, 4], abs=1)
 
 
 def test_a_buffer_of_ones_own_is_given_real_values():
@@ -271,6 +272,23 @@ def test_a_callback_may_reset_the_env():
         hook.model._last_episode_starts = np.ones(4, bool)
 
     model = swapped(VecNormalize(counting(), norm_reward=False), Hook(rollout_end=reset), total=512, gamma=1.0)
+    assert model.critic.predict([[2, 1], [8, 1]]) == pytest.approx([8, 2], abs=1)
+
+
+def test_a_script_may_fill_the_buffer_itself():
+    model = PPO("MlpPolicy", VecNormalize(counting(), norm_reward=False), gamma=1.0, **QUICK)
+    model.set_logger(sb3.common.logger.Logger(None, []))
+    buffer, observations, starts = model.rollout_buffer, model.env.reset(), np.ones(4)
+    for _ in range(4):
+        buffer.reset()
+        while not buffer.full:
+            with th.no_grad():
+                actions, state_values, log_probs = model.policy(th.as_tensor(observations))
+            following, rewards, dones, _ = model.env.step(actions.numpy())
+            buffer.add(observations, actions.numpy(), rewards, starts, state_values, log_probs)
+            observations, starts = following, dones
+        buffer.compute_returns_and_advantage(model.policy.predict_values(th.as_tensor(observations)).detach(), dones)
+        model.train()
     assert model.critic.predict([[2, 1], [8, 1]]) == pytest.approx([8, 2], abs=1)
 
 

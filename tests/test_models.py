@@ -33,13 +33,14 @@ def make(algorithm, env=None, **policy_kwargs):
     return algorithm("MlpPolicy", env, learning_rate=lambda left: 1e-3 * left, policy_kwargs=policy_kwargs, seed=0, **kwargs)
 
 
-def probe(critic):
-    return critic.predict([110], None if critic.action_space is None else [1]).item()
+def probe(critic, observation=110):
+    return critic.predict([observation], None if critic.action_space is None else [1]).item()
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_save_load_and_resume(algorithm, tmp_path):
     model = make(algorithm).learn(128)
+    assert probe(model.critic) > probe(model.critic, 85) + 0.1
     state = copy.deepcopy(model.policy.state_dict())
     model.save(tmp_path / "model")
     model.policy.save(tmp_path / "policy")
@@ -50,7 +51,7 @@ def test_save_load_and_resume(algorithm, tmp_path):
         assert probe(policy.critic) == probe(model.critic) != 0
         assert policy.units.raw(np.zeros(1)) == pytest.approx(model.env.obs_rms.mean)
     resumed = algorithm.load(tmp_path / "model", model.env, gamma=0.5).learn(128, reset_num_timesteps=False)
-    assert resumed.critic.learner.n_updates > model.critic.learner.n_updates
+    assert resumed.critic.n_updates > model.critic.n_updates
     assert (resumed.critic.gamma, resumed.critic.learner.network.step_size) == (0.5, 0.7)  # not the actor's schedule
 
 
@@ -144,7 +145,7 @@ def test_a_pixel_task_is_learned():
 @pytest.mark.parametrize(("options", "expected"), [({}, 4), ({"updates_per_step": 3}, 3)])
 def test_a2c_gives_an_image_critic_more_work_unless_told_otherwise(options, expected):
     model = A2C("CnnPolicy", make_vec_env(catch.ENV_ID, 8), policy_kwargs={"critic_kwargs": options}).learn(40)
-    assert model.critic.learner.n_updates == 40 * expected
+    assert model.critic.n_updates == 40 * expected
 
 
 @pytest.mark.parametrize(("algorithm", "kwargs"), [(PPO, {"n_steps": 64, "n_epochs": 1}), (DQN, {"buffer_size": 500})])

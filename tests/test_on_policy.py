@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNo
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_neural_td import A2C, PPO, NeuralTDCallback, NeuralTDPolicy, contrib
-from tests.toys import PICTURE, UNIT, Extractor, Hook, guess, same, steady, values
+from tests.toys import PICTURE, UNIT, Extractor, Hook, flip, guess, same, steady, values
 
 QUICK = {"n_steps": 32, "batch_size": 64, "n_epochs": 2, "seed": 0}
 THREE = spaces.Discrete(3)
@@ -25,6 +25,8 @@ def test_ppo_learns_cartpole():
     model = PPO("MlpPolicy", make_vec_env("CartPole-v1", 8, seed=0), n_steps=64, batch_size=256, learning_rate=2e-3, seed=0)
     model.learn(12_000)
     assert np.mean([episode["r"] for episode in model.ep_info_buffer][-15:]) > 150
+    upright, falling = model.critic.predict([[0, 0, 0, 0], [0, 1, 0.18, 1]])
+    assert upright > falling + 10
 
 
 @pytest.mark.parametrize("algorithm", [PPO, A2C, contrib.TRPO, contrib.MaskablePPO])
@@ -87,24 +89,40 @@ def test_the_critic_stays_in_raw_units_under_vecnormalize():
     assert values(model, env.normalize_obs(raw)) == pytest.approx(expected, rel=1e-3)
 
 
+def assert_flip_is_learned(model):
+    """The level of the values, and the step between the two states, which no constant has."""
+    first = values(model, model.env.reset())
+    second = values(model, model.env.step(np.zeros((model.n_envs, 1)))[0])
+    assert second == pytest.approx(1 / (1 - model.gamma**2), rel=0.03)
+    assert second - first == pytest.approx(1 / (1 + model.gamma), abs=0.1)
+
+
 @pytest.mark.parametrize(
     ("make_env", "kwargs"),
     [
-        (lambda: steady(n_envs=1), {"n_steps": 64, "gamma": 0.9999}),
-        (lambda: steady(n_envs=64), {"n_steps": 5}),
-        (lambda: steady(observation_space=spaces.Discrete(5)), {"learning_rate": lambda progress: 1e-3 * progress}),
+        (lambda: flip(n_envs=1), {"n_steps": 64}),
+        (lambda: flip(n_envs=64), {"n_steps": 5}),
         (
-            lambda: steady(observation_space=spaces.MultiDiscrete([2, 3])),
+            lambda: flip(observation_space=spaces.Discrete(5), shown=(1, 4)),
+            {"learning_rate": lambda progress: 1e-3 * progress},
+        ),
+        (
+            lambda: flip(observation_space=spaces.MultiDiscrete([2, 3]), shown=([0, 2], [0, 1])),
             {"policy_kwargs": {"net_arch": {"pi": [8], "vf": [8]}}},
         ),
-        (lambda: VecFrameStack(VecNormalize(steady(), norm_reward=False), 2), {"clip_range_vf": 0.2}),
-        (steady, {"use_sde": True, "policy_kwargs": {"squash_output": True, "critic_type": "Q"}}),
-        (steady, {"policy_kwargs": {"share_features_extractor": False, "critic_kwargs": {"depth": 2}}}),
+        (lambda: VecFrameStack(VecNormalize(flip(), norm_reward=False), 2), {"clip_range_vf": 0.2}),
+        (flip, {"use_sde": True, "policy_kwargs": {"squash_output": True, "critic_type": "Q"}}),
+        (flip, {"policy_kwargs": {"share_features_extractor": False, "critic_kwargs": {"depth": 2, "updates_per_step": 100}}}),
     ],
 )
 def test_what_real_scripts_use(make_env, kwargs):
-    model = PPO("MlpPolicy", make_env(), **QUICK | kwargs).learn(128)
-    assert values(model, model.env.reset()) == pytest.approx(1 / (1 - model.gamma), rel=1e-3)
+    env = make_env()
+    assert_flip_is_learned(PPO("MlpPolicy", env, gamma=0.8, **QUICK | kwargs).learn(max(512, 20 * env.num_envs)))
+
+
+def test_a_long_horizon_is_reached_in_one_rollout():
+    model = PPO("MlpPolicy", steady(n_envs=1), gamma=0.9999, **QUICK | {"n_steps": 64}).learn(64)
+    assert values(model, model.env.reset()) == pytest.approx(10_000, rel=1e-3)
 
 
 def test_subprocesses_give_the_same_model():
@@ -119,14 +137,10 @@ def test_subprocesses_give_the_same_model():
 
 def test_the_critic_reads_chosen_keys():
     space = spaces.Dict({"seen": UNIT, "ignored": spaces.Discrete(4)})
-    model = PPO(
-        "MultiInputPolicy",
-        steady(observation_space=space),
-        policy_kwargs={"critic_kwargs": {"observation_keys": ["seen"]}},
-        **QUICK,
-    )
-    assert model.learn(64).critic.predict({"seen": [0.5]}) == pytest.approx(100, rel=1e-3)
-    assert values(model, model.env.reset()) == pytest.approx(100, rel=1e-3)
+    env = flip(observation_space=space, shown=({"seen": [-0.5], "ignored": 0}, {"seen": [0.5], "ignored": 3}))
+    model = PPO("MultiInputPolicy", env, gamma=0.8, policy_kwargs={"critic_kwargs": {"observation_keys": ["seen"]}}, **QUICK)
+    assert_flip_is_learned(model.learn(256))
+    assert model.critic.predict({"seen": [[-0.5], [0.5]]}) == pytest.approx(np.array([0.8, 1]) / 0.36, abs=0.1)
 
 
 class Custom(ActorCriticPolicy):
@@ -204,10 +218,12 @@ def test_other_callbacks_see_real_values_and_their_edits_count():
 @pytest.mark.parametrize("field", ["rewards", "returns"])
 def test_a_bonus_added_at_the_end_of_a_rollout_is_learned(field):
     def add_bonus(hook):
-        getattr(hook.model.rollout_buffer, field)[:] += 10
+        rollout = hook.model.rollout_buffer
+        getattr(rollout, field)[:] += rollout.observations[..., 0] - 100
 
     model = PPO("MlpPolicy", guess(scale=0), policy_kwargs={"critic_kwargs": {"window": 128}}, **QUICK)
-    assert model.learn(1024, Hook(rollout_end=add_bonus)).critic.predict([100]) == pytest.approx(10, abs=0.2)
+    model.learn(1024, Hook(rollout_end=add_bonus))
+    assert model.critic.predict([[90], [110]]) == pytest.approx([-10, 10], abs=1)
 
 
 def test_raw_units_survive_the_transposing_of_an_image_beside_them():
@@ -241,15 +257,15 @@ def test_gae_lambda_is_kept_if_given():
 
 
 def test_a_stock_checkpoint_keeps_its_actor_through_the_warm_up(tmp_path):
-    stock = sb3.PPO("MlpPolicy", steady(), **QUICK).learn(64)
+    stock = sb3.PPO("MlpPolicy", flip(), gamma=0.8, **QUICK).learn(64)
     stock.save(tmp_path / "stock")
-    env = VecNormalize(steady(), norm_reward=False)
+    env = VecNormalize(flip(), norm_reward=False)
     model, statistics = PPO.load(tmp_path / "stock", env), copy.deepcopy(env.obs_rms)
     model.warm_up_critic(200)
     actor = dict(model.policy.named_parameters())
     assert same(actor, {name: weights for name, weights in stock.policy.named_parameters() if name in actor})
     assert (env.obs_rms.count, model.num_timesteps) == (statistics.count, 64)
-    assert model.critic.predict([0.0]) == pytest.approx(100, rel=1e-3)
+    assert model.critic.predict([[-0.5], [0.5]]) == pytest.approx(np.array([0.8, 1]) / 0.36, abs=0.1)
     assert model.learn(64, reset_num_timesteps=False).num_timesteps == 128
 
 

@@ -31,6 +31,21 @@ class Steady(gym.Env):
         return np.arange(self.action_space.n) > 0
 
 
+class Flip(gym.Env):
+    """Two observations in turn, of which the second pays 1. So V = (gamma, 1) / (1 - gamma²)."""
+
+    def __init__(self, observation_space=UNIT, action_space=UNIT, shown=([-0.5], [0.5])):
+        self.observation_space, self.action_space, self.shown = observation_space, action_space, shown
+
+    def reset(self, *, seed=None, options=None):
+        self.state = 0
+        return self.shown[0], {}
+
+    def step(self, action):
+        reward, self.state = float(self.state), 1 - self.state
+        return self.shown[self.state], reward, False, False, {}
+
+
 class Guess(gym.Env):
     """One step paying ``scale * (s - (a - s)²)`` for s in [-1, 1], shown as ``100 + 20 s``. Discrete a is -1, 0 or 1."""
 
@@ -60,6 +75,10 @@ class Extractor(BaseFeaturesExtractor):
 
 def steady(n_envs=2, limit=10, **kwargs):
     return make_vec_env(lambda: gym.wrappers.TimeLimit(Steady(**kwargs), limit), n_envs, seed=0)
+
+
+def flip(n_envs=2, **kwargs):
+    return make_vec_env(lambda: gym.wrappers.TimeLimit(Flip(**kwargs), 9), n_envs, seed=0)
 
 
 def guess(n_envs=4, **kwargs):

@@ -23,7 +23,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 Key: TypeAlias = str | None
 Observations: TypeAlias = np.ndarray | dict[str, np.ndarray]
 
-#: Wrappers that pass on what a ``VecNormalize`` inside them has normalised. Any other may change it, and keep its space.
+#: Wrappers that pass on what a ``VecNormalize`` inside them has normalised. Another may change it, and keep its space.
 TRANSPARENT = (VecMonitor, VecCheckNan, VecVideoRecorder, VecTransposeImage, VecNormalize)
 
 
@@ -174,6 +174,10 @@ class set_for_now:
         vars(self.owner).update(self.kept)
 
 
+def _is_fresh(normalizer: VecNormalize) -> bool:
+    return all(moments.count < 1 for moments in running_moments(normalizer).values())
+
+
 def _passes_unchanged(env: VecEnv, normalizer: VecNormalize) -> bool:
     chain = list(wrappers(env))
     return all(type(wrapper) in TRANSPARENT for wrapper in chain[: chain.index(normalizer)])
@@ -187,6 +191,9 @@ def raw_units(env: Any, trained: Normalizer | None = None) -> Iterator[tuple[Any
     :param trained: The statistics that the policy was trained with. They win over the env's, which are often fresh ones.
     :return: The env to step, and what turns its observations into those that the policy expects (None if they already are)
     """
+    in_turn = [each for each in find_normalizers(env) if each.norm_obs]
+    if trained is not None and len(in_turn) > 1 and _is_fresh(in_turn[0]) and not _is_fresh(in_turn[1]):
+        raise ValueError("A new VecNormalize is wrapped around a trained one, which would normalise twice: remove the new one")
     with ExitStack() as stack:
         for each in find_normalizers(env):
             stack.enter_context(set_for_now(each, training=False, norm_reward=False))

@@ -66,7 +66,10 @@ class CriticFeeder:
         self.rollout: Rollout | None = None
         #: Someone has added to a full buffer's rewards or returns, and is taken to do so each time
         self.expects_bonus = False
-        self.open_rollout()
+        #: For each recorded step, what its rewards were divided by
+        self.reward_scales: list[float] = []
+        if model.env is not None:
+            self.open_rollout()
 
     def open_rollout(self) -> None:
         """Look at the env anew, because a callback may have replaced or reset it."""
@@ -81,7 +84,7 @@ class CriticFeeder:
                 self.policy, self.policy.observation_space, env.action_space, normalize=self.policy.units.normalize_obs
             )
         self.steps = SarsaBuffer(env, actor)
-        self.reward_scales: list[float] = []
+        self.reward_scales = []
         self._observe(self.model._last_obs)
 
     def _observe(self, seen: Observations | None) -> None:
@@ -120,7 +123,7 @@ class CriticFeeder:
         return rewards.astype(np.float32)
 
     def has_steps(self) -> bool:
-        return len(self.steps) > 0
+        return bool(self.reward_scales)
 
     def _rows(self) -> Transitions:
         """The recorded steps, with the rewards and the ends of episodes that the buffer now holds."""
@@ -161,6 +164,22 @@ class CriticFeeder:
         rewards = rewards.astype(np.float32).reshape(-1, n_envs)
         self.rollout = Rollout(data, values.reshape(-1, n_envs), rewards, last_values, self.expects_bonus)
         return self.rollout
+
+    def learn_from_buffer(self) -> None:
+        """Train the critic on a buffer that a script has filled itself. Its values and advantages stay, as in stock."""
+        buffer = self.model.rollout_buffer
+        units = self.policy.units
+        if self.model.env is not None:
+            units.follow(self.model.env)
+        seen = Transitions.from_rollout_buffer(buffer)
+        data = replace(
+            seen,
+            observations=units.raw(seen.observations),
+            next_observations=units.raw(seen.next_observations),
+            rewards=seen.rewards * float(units.reward_scale),
+        )
+        self._update(data)
+        self.rollout = Rollout(data, buffer.values, buffer.rewards.copy(), np.zeros(0), waits_for_bonus=False)
 
     def _bonus(self, rollout: Rollout) -> np.ndarray:
         """What was added to the full buffer's rewards, or else to its returns."""

@@ -13,6 +13,7 @@ from sb3_neural_td.acting.collect import collect
 from sb3_neural_td.acting.normalization import set_for_now
 from sb3_neural_td.algorithms.base import NeuralTDAlgorithm
 from sb3_neural_td.algorithms.callback import NeuralTDCallback
+from sb3_neural_td.algorithms.feeder import CriticFeeder
 from sb3_neural_td.algorithms.policies import (
     ActorCriticMixin,
     NeuralTDCnnPolicy,
@@ -20,6 +21,7 @@ from sb3_neural_td.algorithms.policies import (
     NeuralTDPolicy,
     uncompiled,
 )
+from sb3_neural_td.algorithms.rollout import feeds_critic, link
 from sb3_neural_td.algorithms.value_head import refuse_own_values
 from sb3_neural_td.core.learner import Report
 
@@ -83,6 +85,14 @@ class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):
         is_stock = getattr(self.rollout_buffer, "plain_class", object).__module__ in STOCK_BUFFERS
         with set_for_now(uncompiled(self.policy), acts_only=is_stock):
             return super().collect_rollouts(*args, **kwargs)
+
+    def train(self) -> None:
+        """SB3's. If a script has filled the buffer itself, the critic first learns from that."""
+        if not feeds_critic(self.rollout_buffer):
+            feeder = CriticFeeder(self, uncompiled(self.policy))
+            link(self.rollout_buffer, feeder)
+            feeder.learn_from_buffer()
+        super().train()
 
     def warm_up_critic(self, n_steps: int = 10_000) -> Report:
         """

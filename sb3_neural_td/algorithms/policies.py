@@ -2,7 +2,7 @@
 
 import inspect
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch as th
@@ -20,6 +20,8 @@ from sb3_neural_td.algorithms.with_critic import WithCritic
 from sb3_neural_td.encoding.arrays import leaves, n_rows, take, tree_map
 from sb3_neural_td.encoding.spaces import arrange, is_image, subspaces
 from sb3_neural_td.storage.models import upgrade_optimizer_state
+
+Policy = TypeVar("Policy")
 
 #: Rows whose values torch computes at a time
 BATCH = 512
@@ -48,7 +50,7 @@ class ActorCriticMixin(WithCritic, _ActorCritic):
     #: While SB3's loop collects steps, ``forward`` gives zeros for the values, which the buffer replaces
     acts_only = False
 
-    def __init__(self, *args: Any, critic_type: str = "V", **kwargs: Any) -> None:
+    def __init__(self, *args: object, critic_type: str = "V", **kwargs: Any) -> None:
         if critic_type not in ("V", "Q"):
             raise ValueError(f'critic_type must be "V" or "Q", got {critic_type!r}')
         super().__init__(*args, **kwargs)
@@ -65,12 +67,12 @@ class ActorCriticMixin(WithCritic, _ActorCritic):
         ranks = th.rand(N_QUANTILES, spaces.flatdim(self.action_space), generator=generator).argsort(0)  # a Latin hypercube
         self.register_buffer("quantiles", (ranks + 0.5) / N_QUANTILES, persistent=False)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> th.Tensor | th.nn.Module:
         if name == "lstm_actor":  # the first thing that RecurrentPPO asks of its policy
             raise AttributeError("RecurrentPPO is not supported: the Neural TD critic cannot see a hidden state")
         return super().__getattr__(name)
 
-    def _get_constructor_parameters(self) -> dict[str, Any]:
+    def _get_constructor_parameters(self) -> dict[str, object]:
         apart = {"share_features_extractor": False} if self.learns_pixels and not self.keeps_head else {}  # SB3 forgets it
         return super()._get_constructor_parameters() | {"critic_type": self.critic_type} | apart
 
@@ -170,7 +172,7 @@ def _training_model(policy: ActorCriticMixin) -> OnPolicyAlgorithm | None:
     return None
 
 
-def uncompiled(policy: object) -> object:
+def uncompiled(policy: Policy) -> Policy:
     """The policy inside ``torch.compile``'s wrapper."""
     return getattr(policy, "_orig_mod", policy)
 
@@ -182,7 +184,7 @@ class NeuralTDPolicy(ActorCriticMixin, ActorCriticPolicy):
     Beside the stock arguments it takes ``critic_kwargs`` and ``critic_type``. Dict observations need no other class.
     """
 
-    def __init__(self, observation_space: spaces.Space, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, observation_space: spaces.Space, *args: object, **kwargs: Any) -> None:
         if isinstance(observation_space, spaces.Dict):
             kwargs.setdefault("features_extractor_class", CombinedExtractor)
         super().__init__(observation_space, *args, **kwargs)

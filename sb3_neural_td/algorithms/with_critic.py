@@ -32,7 +32,7 @@ class WithCritic(BasePolicy):
     #: Whether the critics learn from SB3's replay buffer, which sees through the outermost ``VecNormalize`` alone
     learns_from_replay: ClassVar[bool] = True
 
-    def __init__(self, *args: Any, critic_kwargs: dict[str, object] | None = None, **kwargs: Any) -> None:
+    def __init__(self, *args: object, critic_kwargs: dict[str, object] | None = None, **kwargs: Any) -> None:
         self.critic_options = dict(critic_kwargs or {})
         if "gamma" in self.critic_options:
             raise ValueError("The critic uses the algorithm's gamma: pass it there, not in critic_kwargs")
@@ -74,7 +74,7 @@ class WithCritic(BasePolicy):
         others = ("units.", *critic_prefixes(len(self.critics)))
         return {name: entry.shape for name, entry in self.state_dict().items() if not name.startswith(others)}
 
-    def _get_constructor_parameters(self) -> dict[str, Any]:
+    def _get_constructor_parameters(self) -> dict[str, object]:
         return super()._get_constructor_parameters() | {"critic_kwargs": self.critic_options}
 
     def _save_to_state_dict(self, destination: State, prefix: str, keep_vars: bool) -> None:
