@@ -32,6 +32,11 @@ class Times(VecEnvWrapper):
         return self.factor * observations, rewards, dones, infos
 
 
+class Squashing(VecNormalize):
+    def _normalize_obs(self, obs, obs_rms):
+        return -np.tanh(super()._normalize_obs(obs, obs_rms) / 2)
+
+
 KEEP_RAW = {
     "one": VecNormalize,
     "a wrapper that only watches": lambda env: Times(VecNormalize(env), 1),
@@ -40,6 +45,7 @@ KEEP_RAW = {
     "rewards twice": lambda env: VecNormalize(VecNormalize(env), norm_obs=False),
 }
 CHANGE = {
+    "a subclass": Squashing,
     "flipped": lambda env: Times(VecNormalize(env), -1),
     "beyond the clip": lambda env: Times(VecNormalize(env), 30),
     "twice": lambda env: VecNormalize(VecNormalize(env)),
@@ -107,6 +113,11 @@ def test_no_dtype_decides_whether_vecnormalize_is_undone(dtype):
     model = DQN("MlpPolicy", env, buffer_size=100, learning_starts=20, seed=0).learn(40)
     env.training = False
     assert model.policy.units.raw(env.reset()) == pytest.approx(env.get_original_obs(), abs=1e-3)
+
+
+def test_a_formula_that_a_replay_buffer_hides_is_refused_by_name():
+    with pytest.raises(ValueError, match="Squashing overrides"):
+        DQN("MlpPolicy", Squashing(steady(action_space=THREE)), buffer_size=100, learning_starts=4).learn(20)
 
 
 def test_units_forget_a_wrapper_that_is_gone_and_survive_arithmetic():

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_neural_td.acting.normalization import Info
 from sb3_neural_td.acting.policies import BatchPolicy
 from sb3_neural_td.data.transitions import Transitions, keep_equal
 from sb3_neural_td.encoding.arrays import (
@@ -32,7 +33,6 @@ GYMNASIUM_STEP = 5
 
 T = TypeVar("T")
 Env: TypeAlias = gym.Env | VectorEnv | VecEnv
-Info: TypeAlias = dict[str, Any]
 #: Batches under the field names of ``Transitions``
 Record: TypeAlias = dict[str, Any]
 

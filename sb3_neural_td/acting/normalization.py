@@ -1,9 +1,9 @@
 """Seeing through ``VecNormalize``: critics and results are always in the env's raw units."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -22,6 +22,9 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 #: A key of a Dict observation, or None for the whole of any other
 Key: TypeAlias = str | None
 Observations: TypeAlias = np.ndarray | dict[str, np.ndarray]
+Info: TypeAlias = dict[str, Any]
+#: From a normalised part, the latest raw one and its statistics, to the part in raw units
+Undo: TypeAlias = Callable[[np.ndarray, np.ndarray | None, RunningMeanStd], np.ndarray]
 
 #: Wrappers that pass on what a ``VecNormalize`` inside them has normalised. Another may change it, and keep its space.
 TRANSPARENT = (VecMonitor, VecCheckNan, VecVideoRecorder, VecTransposeImage, VecNormalize)
@@ -98,47 +101,55 @@ def can_undo(normalizer: VecNormalize | None, space: spaces.Space) -> bool:
     )
 
 
+def has_own_formula(normalizer: VecNormalize) -> bool:
+    """Whether a subclass normalises observations in another way than its statistics say."""
+    kind = type(normalizer)
+    return kind.normalize_obs is not VecNormalize.normalize_obs or kind._normalize_obs is not VecNormalize._normalize_obs
+
+
+def _undo_parts(normalizer: VecNormalize, seen: Observations, undo: Undo) -> Observations:
+    """A copy of ``seen``, with ``undo`` applied to each part that is normalised."""
+    parts = cast(dict[Key, np.ndarray], seen if isinstance(seen, dict) else {None: seen})
+    latest = vars(normalizer).get("old_obs")  # it has none before its first reset
+    raw = {key: np.array(part) for key, part in parts.items()}
+    for key, moments in running_moments(normalizer).items():
+        raw[key] = undo(raw[key], latest[key] if isinstance(latest, dict) else latest, moments)
+    return cast(Observations, raw.get(None, raw))
+
+
 def raw_observations(normalizer: VecNormalize, seen: Observations) -> Observations:
     """
     The latest observations, in raw units.
 
-    They are the normaliser's originals only if nothing has changed them since it gave them out. Otherwise the
-    normalisation is inverted, so that they still stand for what the policy sees.
+    They are the normaliser's originals only if nothing else has changed them. Otherwise the normalisation is inverted,
+    so that they still stand for what the policy sees.
     """
 
-    def undo(part: np.ndarray, original: np.ndarray, moments: RunningMeanStd) -> np.ndarray:
-        unchanged = np.array_equal(normalizer._normalize_obs(original, moments).astype(np.float32), part)
-        return original.copy() if unchanged else normalizer._unnormalize_obs(part, moments)
+    def undo(part: np.ndarray, original: np.ndarray | None, moments: RunningMeanStd) -> np.ndarray:
+        if original is not None:
+            normalized = VecNormalize._normalize_obs(normalizer, original, moments).astype(np.float32)
+            if np.array_equal(normalized, part):
+                return original.copy()
+        return VecNormalize._unnormalize_obs(normalizer, part, moments)
 
-    if "old_obs" not in vars(normalizer):  # it has not been reset yet
-        return normalizer.unnormalize_obs(seen)
-    originals = normalizer.old_obs
-    statistics = running_moments(normalizer)
-    if isinstance(seen, dict):
-        return {
-            key: undo(part, originals[key], statistics[key]) if key in statistics else np.array(part)
-            for key, part in seen.items()
-        }
-    return undo(seen, np.asarray(originals), statistics[None])
+    return _undo_parts(normalizer, seen, undo)
 
 
-def raw_infos(normalizer: VecNormalize, infos: list[dict[str, Any]], dones: np.ndarray) -> list[dict[str, Any]]:
+def raw_infos(normalizer: VecNormalize, infos: list[Info], dones: np.ndarray) -> list[Info]:
     """``infos``, with each final observation in raw units."""
+
+    def undo(part: np.ndarray, original: np.ndarray | None, moments: RunningMeanStd) -> np.ndarray:
+        raw = VecNormalize._unnormalize_obs(normalizer, part, moments)
+        # Whole numbers come back a little off, and a cast would round them down.
+        return raw if original is None or original.dtype.kind == "f" else np.rint(raw)
+
     ended = np.flatnonzero(dones) if len(infos) else ()
     infos = list(infos)
     for i in ended:
         final = infos[i].get("terminal_observation")
         if final is not None:
-            raw = normalizer.unnormalize_obs(final)
-            infos[i] = {**infos[i], "terminal_observation": _rounded_like(raw, normalizer.old_obs)}
+            infos[i] = {**infos[i], "terminal_observation": _undo_parts(normalizer, final, undo)}
     return infos
-
-
-def _rounded_like(raw: Observations, original: Observations) -> Observations:
-    """Whole numbers come back from ``VecNormalize`` a little off, and a cast would round them down."""
-    if isinstance(raw, dict):
-        return {key: np.asarray(_rounded_like(part, original[key])) if key in original else part for key, part in raw.items()}
-    return raw if np.asarray(original).dtype.kind == "f" else np.rint(raw)
 
 
 class _Unnormalized(VecEnvWrapper):
@@ -214,6 +225,7 @@ def raw_units(env: Any, trained: Normalizer | None = None) -> Iterator[tuple[Any
         if not fits:
             yield env, None
             return
-        unclipped = copy.copy(wrapper)
+        unclipped = object.__new__(VecNormalize)  # the plain class, whose formula is the one that is inverted
+        vars(unclipped).update(wrapper.__getstate__(), venv=None)
         unclipped.clip_obs = np.inf  # the wrapper itself has clipped them, and those outside may widen them again
         yield _Unnormalized(env, wrapper), unclipped

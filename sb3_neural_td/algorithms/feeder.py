@@ -8,8 +8,9 @@ import torch as th
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from sb3_neural_td.acting.buffer import Info, SarsaBuffer
+from sb3_neural_td.acting.buffer import SarsaBuffer
 from sb3_neural_td.acting.normalization import (
+    Info,
     Observations,
     can_undo,
     find_normalizer,

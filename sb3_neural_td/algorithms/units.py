@@ -11,7 +11,15 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
-from sb3_neural_td.acting.normalization import Key, can_undo, find_normalizers, reward_scale, running_moments, space_parts
+from sb3_neural_td.acting.normalization import (
+    Key,
+    can_undo,
+    find_normalizers,
+    has_own_formula,
+    reward_scale,
+    running_moments,
+    space_parts,
+)
 
 #: An array, a tensor, or a dict of either
 Batch = TypeVar("Batch")
@@ -68,6 +76,11 @@ class Units(nn.Module):
         keys = []
         normalizer = next((each for each in normalizers if each.norm_obs), None)
         if normalizer is not None and can_undo(normalizer, self.observation_space):
+            if self.outermost_only and has_own_formula(normalizer):
+                raise ValueError(
+                    f"{type(normalizer).__name__} overrides how observations are normalised, which an off-policy critic "
+                    "cannot undo: transform them in a wrapper inside a plain VecNormalize"
+                )
             for key, moments in running_moments(normalizer).items():
                 stack = np.empty((3, *moments.mean.shape))
                 stack[0] = moments.mean

@@ -137,7 +137,7 @@ def load_policy(path: str | os.PathLike) -> tuple[Any, dict[str, Any]]:
     with reading(found, "a zip from an SB3 model's save") as file, naming_extras(), seeded(0):
         settings: Any
         settings, weights, _ = load_from_zip_file(file, custom_objects=unused, device="cpu")  # type: ignore[arg-type]
-        policy = rebuild_policy(settings, weights["policy"])
+        policy = rebuild_policy(settings, weights["policy"])  # type: ignore[arg-type]
     return policy, settings
 
 
