@@ -59,13 +59,14 @@ def test_the_policy_gets_true_values_for_what_it_sees(name):
     base = guess(16, scale=50)
     env = (KEEP_RAW | CHANGE)[name](base)
     model = PPO("MlpPolicy", env, learning_rate=0, n_steps=32, n_epochs=1, policy_kwargs={"log_std_init": -9}, seed=0)
-    model.learn(1024)
-    seen = th.as_tensor(env.reset())
-    s = np.array(base.get_attr("s"))
-    values = model.policy.predict_values(seen).detach() * model.policy.units.reward_scale
-    assert values[:, 0].numpy() == pytest.approx(50 * (s - s**2), abs=8)
-    if name in KEEP_RAW:
-        assert model.critic.predict(100 + 20 * s[:, None]) == pytest.approx(50 * (s - s**2), abs=8)
+    for train in (model.learn, model.warm_up_critic):
+        train(1024)
+        seen = th.as_tensor(env.reset())
+        s = np.array(base.get_attr("s"))
+        values = model.policy.predict_values(seen).detach() * model.policy.units.reward_scale
+        assert values[:, 0].numpy() == pytest.approx(50 * (s - s**2), abs=8)
+        if name in KEEP_RAW:
+            assert model.critic.predict(100 + 20 * s[:, None]) == pytest.approx(50 * (s - s**2), abs=8)
 
 
 @pytest.mark.parametrize("name", KEEP_RAW | CHANGE)

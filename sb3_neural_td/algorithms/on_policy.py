@@ -1,6 +1,7 @@
 """PPO and A2C with the Neural TD critic."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 import stable_baselines3 as sb3
@@ -10,7 +11,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback
 
 from sb3_neural_td.acting.collect import collect
-from sb3_neural_td.acting.normalization import set_for_now
+from sb3_neural_td.acting.normalization import find_normalizer, has_own_formula, set_for_now
 from sb3_neural_td.algorithms.base import NeuralTDAlgorithm
 from sb3_neural_td.algorithms.callback import NeuralTDCallback
 from sb3_neural_td.algorithms.feeder import CriticFeeder
@@ -105,7 +106,16 @@ class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):
         self._last_obs = None
         self._share_gamma()
         self.policy.units.follow(self.env)
-        return self.critic.fit(collect(self, self.env, n_steps))
+        data = collect(self, self.env, n_steps)
+        normalizer = find_normalizer(self.env)
+        if normalizer is not None and self.policy.units.keys and has_own_formula(normalizer):
+            # The critic takes what the policy sees, with the plain formula inverted.
+            data = replace(
+                data,
+                observations=self.policy.units.raw(normalizer.normalize_obs(data.observations)),
+                next_observations=self.policy.units.raw(normalizer.normalize_obs(data.next_observations)),
+            )
+        return self.critic.fit(data)
 
 
 class PPO(OnPolicyMixin, sb3.PPO):
