@@ -326,10 +326,13 @@ class Restated(ActorCriticPolicy):
         return th.full((len(observation), 1), 0.25)
 
 
-def test_overridden_methods_take_effect_or_are_refused_by_name():
+def test_overridden_methods_take_effect_or_are_refused_by_name(tmp_path):
     assert PPO(Halved, steady(), **QUICK).learn(64).rollout_buffer.values == pytest.approx(50, rel=1e-3)
     with pytest.raises(ValueError, match=r"StockHalved\.predict_values"):
         PPO(StockHalved, steady())
+    sb3.PPO(StockHalved, steady()).save(tmp_path / "stock")
+    with pytest.warns(UserWarning, match=r"StockHalved\.predict_values"):
+        PPO.load(tmp_path / "stock")
     model = PPO(Restated, steady(), **QUICK).learn(64)
     assert values(model, np.zeros((1, 1))) == pytest.approx(100, rel=1e-3)
     assert model.predict(np.zeros(1))[0] == 0.25

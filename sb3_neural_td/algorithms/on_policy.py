@@ -1,5 +1,6 @@
 """PPO and A2C with the Neural TD critic."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
@@ -23,7 +24,7 @@ from sb3_neural_td.algorithms.policies import (
     uncompiled,
 )
 from sb3_neural_td.algorithms.rollout import feeds_critic, link
-from sb3_neural_td.algorithms.value_head import refuse_own_values
+from sb3_neural_td.algorithms.value_head import own_values_class
 from sb3_neural_td.core.learner import Report
 
 T = TypeVar("T")
@@ -68,8 +69,16 @@ class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):
 
     def _setup_model(self) -> None:
         super()._setup_model()
+        owner = own_values_class(self.policy, ActorCriticMixin, self.stock_policy)
+        if owner is None:
+            return
+        message = (
+            f"{owner.__name__}.predict_values computes values of its own, which the Neural TD critic replaces. "
+            "Remove the method, or derive the policy from NeuralTDPolicy to change the critic's values in it."
+        )
         if not self._from_file:
-            refuse_own_values(self.policy, ActorCriticMixin, self.stock_policy)
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=2)  # a saved model must still open
 
     def _maybe_recommend_cpu(self, mlp_class_name: str = NeuralTDPolicy.__name__) -> None:
         super()._maybe_recommend_cpu(mlp_class_name)

@@ -50,18 +50,14 @@ def fuse_adam(optimizer: th.optim.Optimizer) -> None:
                 group["fused"] = True
 
 
-def refuse_own_values(policy: ActorCriticPolicy, mixin: type, stock: type) -> None:
-    """Refuse a ``predict_values`` that the critic would replace, unless it only returns what ``value_net`` gives."""
+def own_values_class(policy: ActorCriticPolicy, mixin: type, stock: type) -> type | None:
+    """The class, if any, whose ``predict_values`` the critic replaces although it does more than call ``value_net``."""
     owners = [owner for owner in type(policy).__mro__ if "predict_values" in vars(owner)]
     replaced = owners[owners.index(mixin) + 1]
     if replaced is stock:
-        return
+        return None
     observation = policy.obs_to_tensor(copy.deepcopy(policy.observation_space).sample())[0]
     with th.no_grad(), set_for_now(policy, _modules=policy._modules | {"value_net": ConstantValues(PROBE)}):
         values = vars(replaced)["predict_values"](policy.eval(), observation)
     policy.train()
-    if not (values == PROBE).all():
-        raise ValueError(
-            f"{replaced.__name__}.predict_values computes values of its own, which the Neural TD critic would replace. "
-            "Remove the method, or derive the policy from NeuralTDPolicy to change the critic's values in it."
-        )
+    return None if (values == PROBE).all() else replaced
