@@ -4,7 +4,7 @@ A vector of 64 floats for Numba.
 Left to itself, the compiler keeps a layer's running sums in memory. An explicit vector type keeps them in registers,
 and LLVM splits it into whatever the processor has (four AVX-512 registers, eight AVX2, sixteen NEON).
 
-Numba's disk cache does not notice edits to this file: after one, touch ``kernel.py``.
+Numba's disk cache does not notice edits to this file: after one, touch ``kernel.py`` and ``dense.py``.
 """
 
 import operator
@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
@@ -30,6 +31,14 @@ def compiled(function: Callable[..., Any]) -> Any:
         return numba.njit(function, nogil=True, error_model="numpy", cache=True)
     except RuntimeError:
         return numba.njit(function, nogil=True, error_model="numpy")
+
+
+@numba.njit(inline="always")
+def vectors(n: int) -> np.ndarray:
+    """(n, 64) zeros that start on a cache line. Numba's own arrays may start halfway, which splits every access in two."""
+    spare = np.zeros(n * LANES + 16, np.float32)
+    start = -np.int64(spare.ctypes.data) % 64 // 4
+    return spare[start : start + n * LANES].reshape(n, LANES)
 
 
 class _Lanes(types.Type):

@@ -1,0 +1,285 @@
+"""
+A ReLU network of several layers, compiled: its outputs, its gradients and its Adam updates, with no autograd.
+
+``weights`` is flat. It holds each layer's (outputs, inputs) matrix and then its biases, as ``torch.nn.Linear`` has them.
+``sizes`` lists the number of inputs, of neurons in each hidden layer, and of outputs. If ``normalised``, each hidden layer
+is scaled to a root mean square of 1 before its ReLU.
+
+Rows go through 64 at a time, one in each lane of a vector. So the work arrays have one vector for each unit of the
+network, from the first input to the last output.
+"""
+
+import numba
+import numpy as np
+
+from sb3_neural_td.core.matmul import multiply
+from sb3_neural_td.core.simd import LANES, compiled, load, splat, store, total, vectors, where_positive
+
+#: Added to a layer's mean square before it is normalised
+NORM_EPSILON = 1e-6
+#: Adam's constants. The floor keeps its moments clear of subnormal numbers, which are a hundred times slower.
+MOMENTUM, SQUARES_MOMENTUM, ADAM_EPSILON, MOMENT_FLOOR = 0.9, 0.999, 1e-8, 1e-30
+
+_inlined = numba.njit(inline="always")
+
+
+@_inlined
+def _layer(weights: np.ndarray, sizes: np.ndarray, layer: int) -> tuple[np.ndarray, np.ndarray]:
+    """Views of a layer's matrix and biases."""
+    start = 0
+    for earlier in range(layer):
+        start += (sizes[earlier] + 1) * sizes[earlier + 1]
+    middle = start + sizes[layer] * sizes[layer + 1]
+    return weights[start:middle].reshape(sizes[layer + 1], sizes[layer]), weights[middle : middle + sizes[layer + 1]]
+
+
+@_inlined
+def _units(work: np.ndarray, sizes: np.ndarray, layer: int) -> np.ndarray:
+    """The vectors of one layer of units. Layer 0 is the inputs."""
+    start = sizes[:layer].sum()
+    return work[start : start + sizes[layer]]
+
+
+@compiled
+def _transpose(out: np.ndarray, rows: np.ndarray) -> None:
+    """Put up to 64 rows into the lanes of ``out``, and zeros into the lanes that are left."""
+    for unit in range(rows.shape[1]):
+        if len(rows) < LANES:
+            store(out, unit, splat(0))
+        for lane in range(len(rows)):
+            out[unit, lane] = rows[lane, unit]
+
+
+@compiled
+def _forward(
+    weights: np.ndarray, sizes: np.ndarray, normalised: bool, rows: np.ndarray, active: np.ndarray, summed: np.ndarray
+) -> np.ndarray:
+    """
+    The outputs at up to 64 rows, as (outputs, 64).
+
+    :param active: Receives each unit's value
+    :param summed: Receives each hidden unit's value before its ReLU. Its vector i, which belongs to no hidden unit if
+        counted from the end, receives the factor that normalised hidden layer i.
+    """
+    _transpose(active, rows)
+    n_layers = len(sizes) - 1
+    for layer in range(n_layers):
+        matrix, biases = _layer(weights, sizes, layer)
+        sums = _units(summed, sizes, layer + 1)
+        multiply(sums, matrix, _units(active, sizes, layer))
+        squares = splat(0)
+        for unit in range(len(sums)):
+            z = load(sums, unit) + splat(biases[unit])
+            store(sums, unit, z)
+            squares = squares + z * z
+        if layer == n_layers - 1:
+            break
+        gains = summed[sizes.sum() + layer :]
+        store(gains, 0, squares)
+        for lane in range(LANES):
+            mean_square = gains[0, lane] / np.float32(len(sums))
+            gains[0, lane] = np.float32(1) / np.sqrt(mean_square + np.float32(NORM_EPSILON)) if normalised else 1
+        gain = load(gains, 0)
+        values = _units(active, sizes, layer + 1)
+        for unit in range(len(sums)):
+            z = load(sums, unit) * gain
+            store(values, unit, where_positive(z, z))
+    return _units(summed, sizes, n_layers)
+
+
+@compiled
+def _backward(weights: np.ndarray, sizes: np.ndarray, normalised: bool, summed: np.ndarray, slopes: np.ndarray) -> None:
+    """From the ``slopes`` of a loss in the outputs, fill in its slopes in the sums of each hidden layer."""
+    for layer in range(len(sizes) - 2, 0, -1):
+        own, sums = _units(slopes, sizes, layer), _units(summed, sizes, layer)
+        multiply(own, _layer(weights, sizes, layer)[0].T, _units(slopes, sizes, layer + 1))
+        gain = load(summed, sizes.sum() + layer - 1)
+        along = splat(0)
+        for unit in range(len(own)):
+            z = load(sums, unit)
+            slope = where_positive(z, load(own, unit)) * gain
+            store(own, unit, slope)
+            along = along + slope * z
+        if normalised:  # a move along the sums themselves changes nothing
+            along = along * gain * gain * splat(1 / len(own))
+            for unit in range(len(own)):
+                store(own, unit, load(own, unit) - along * load(sums, unit))
+
+
+@compiled
+def _add_gradient(gradient: np.ndarray, sizes: np.ndarray, active: np.ndarray, slopes: np.ndarray, spare: np.ndarray) -> None:
+    """Add the gradient in the weights, summed over the lanes. ``spare`` needs 64 vectors more than the largest layer."""
+    by_row, products = spare[:LANES], spare[LANES:]
+    for layer in range(len(sizes) - 1):
+        matrix, biases = _layer(gradient, sizes, layer)
+        inputs, errors = _units(active, sizes, layer), _units(slopes, sizes, layer + 1)
+        for first in range(0, len(inputs), LANES):
+            block = inputs[first : first + LANES]
+            _transpose(by_row, block)
+            multiply(products, errors, by_row)
+            for unit in range(len(errors)):
+                part, product = matrix[unit, first:], products[unit]
+                for i in range(len(block)):
+                    part[i] += product[i]
+        for unit in range(len(errors)):
+            biases[unit] += total(load(errors, unit))
+
+
+@_inlined
+def _work(sizes: np.ndarray) -> np.ndarray:
+    """A vector for each unit, then one for each layer."""
+    return vectors(sizes.sum() + len(sizes))
+
+
+@compiled
+def outputs(weights: np.ndarray, sizes: np.ndarray, normalised: bool, inputs: np.ndarray) -> np.ndarray:
+    """The network at (n, inputs) rows, as (n, outputs)."""
+    active, summed = _work(sizes), _work(sizes)
+    result = np.empty((len(inputs), sizes[-1]), np.float32)
+    for first in range(0, len(inputs), LANES):
+        rows = inputs[first : first + LANES]
+        found = _forward(weights, sizes, normalised, rows, active, summed)
+        for lane in range(len(rows)):
+            for unit in range(len(found)):
+                result[first + lane, unit] = found[unit, lane]
+    return result
+
+
+@compiled
+def input_slopes(
+    weights: np.ndarray, sizes: np.ndarray, normalised: bool, inputs: np.ndarray, start: int, stop: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The first output at each row, (n,), and its gradient in the inputs from ``start`` to ``stop``, (n, stop - start)."""
+    active, summed, slopes = _work(sizes), _work(sizes), _work(sizes)
+    store(_units(slopes, sizes, len(sizes) - 1), 0, splat(1))
+    values = np.empty(len(inputs), np.float32)
+    result = np.empty((len(inputs), stop - start), np.float32)
+    for first in range(0, len(inputs), LANES):
+        rows = inputs[first : first + LANES]
+        found = _forward(weights, sizes, normalised, rows, active, summed)
+        _backward(weights, sizes, normalised, summed, slopes)
+        multiply(slopes, _layer(weights, sizes, 0)[0].T[start:stop], _units(slopes, sizes, 1))
+        for lane in range(len(rows)):
+            values[first + lane] = found[0, lane]
+            for i in range(stop - start):
+                result[first + lane, i] = slopes[i, lane]
+    return values, result
+
+
+@compiled
+def weight_gradient(
+    gradient: np.ndarray, weights: np.ndarray, sizes: np.ndarray, normalised: bool, inputs: np.ndarray, errors: np.ndarray
+) -> None:
+    """Write the gradient of a loss whose slopes in the (n, outputs) outputs are ``errors``."""
+    active, summed, slopes = _work(sizes), _work(sizes), _work(sizes)
+    spare = vectors(LANES + sizes[1:].max())
+    gradient[:] = 0
+    for first in range(0, len(inputs), LANES):
+        _forward(weights, sizes, normalised, inputs[first : first + LANES], active, summed)
+        _transpose(_units(slopes, sizes, len(sizes) - 1), errors[first : first + LANES])
+        _backward(weights, sizes, normalised, summed, slopes)
+        _add_gradient(gradient, sizes, active, slopes, spare)
+
+
+@compiled
+def _adam(live: np.ndarray, gradient: np.ndarray, moments: np.ndarray, n_steps: float, step_size: float) -> None:
+    """One step of Adam (Kingma and Ba 2015), which also sets ``gradient`` back to 0."""
+    length = np.float32(step_size / (1 - MOMENTUM**n_steps))
+    unbias = np.float32(1 / (1 - SQUARES_MOMENTUM**n_steps))
+    means, squares, floor = moments[0], moments[1], np.float32(MOMENT_FLOOR)
+    for i in range(len(live)):
+        slope = gradient[i]
+        gradient[i] = 0
+        means[i] += np.float32(1 - MOMENTUM) * (slope - means[i]) + floor
+        squares[i] = abs(squares[i] + np.float32(1 - SQUARES_MOMENTUM) * (slope * slope - squares[i])) + floor
+        live[i] -= length * means[i] / (np.sqrt(squares[i] * unbias) + np.float32(ADAM_EPSILON))
+
+
+@numba.njit(fastmath={"reassoc", "contract"})
+def _distance(first: np.ndarray, second: np.ndarray) -> float:
+    squares = np.float32(0)
+    for i in range(len(first)):
+        squares += (first[i] - second[i]) * (first[i] - second[i])
+    return np.sqrt(squares)
+
+
+@compiled
+def _project_and_average(
+    live: np.ndarray, initial: np.ndarray, average: np.ndarray, sizes: np.ndarray, radius: float, rate: float
+) -> bool:
+    """Move each layer to the nearest point of its ball, then the average toward it. Return whether a ball bound."""
+    bound, start = False, 0
+    for layer in range(len(sizes) - 1):
+        stop = start + (sizes[layer] + 1) * sizes[layer + 1]
+        weights, centre, mean = live[start:stop], initial[start:stop], average[start:stop]
+        distance = _distance(weights, centre)
+        if distance > radius:
+            bound = True
+            shrink = np.float32(radius / distance)
+            for i in range(len(weights)):
+                weights[i] = centre[i] + shrink * (weights[i] - centre[i])
+        for i in range(len(weights)):
+            mean[i] += np.float32(rate) * (weights[i] - mean[i])
+        start = stop
+    return bound
+
+
+@compiled
+def updates(
+    live: np.ndarray,
+    initial: np.ndarray,
+    average: np.ndarray,
+    moments: np.ndarray,
+    n_steps: float,
+    sizes: np.ndarray,
+    readouts: np.ndarray,
+    inputs: np.ndarray,
+    choices: np.ndarray,
+    targets: np.ndarray,
+    extra: np.ndarray,
+    extra_weight: float,
+    batch_size: int,
+    step_size: float,
+    radius: float,
+    rate: float,
+    errors: np.ndarray,
+) -> int:
+    """
+    For each batch of consecutive rows: an Adam step on half the mean squared error, the projection and the average.
+
+    The network is normalised. ``live``, ``average`` and ``moments`` change in place.
+
+    :param n_steps: Adam's steps so far
+    :param readouts: (k, outputs). The value of row i is ``readouts[choices[i]]`` times its outputs.
+    :param rate: The share of the way that the average moves to the live weights after each batch
+    :param errors: Receives each row's value minus its target, from before its step
+    :return: How many batches ended outside a ball
+    """
+    active, summed, slopes = _work(sizes), _work(sizes), _work(sizes)
+    spare = vectors(LANES + sizes[1:].max())
+    output_slopes = _units(slopes, sizes, len(sizes) - 1)
+    gradient = np.zeros_like(live)
+    n_bound = 0
+    for start in range(0, len(inputs), batch_size):
+        stop = min(start + batch_size, len(inputs))
+        for first in range(start, stop, LANES):
+            rows = inputs[first : min(first + LANES, stop)]
+            found = _forward(live, sizes, True, rows, active, summed)
+            output_slopes[:] = 0
+            for lane in range(len(rows)):
+                readout = readouts[choices[first + lane]]
+                error = -targets[first + lane]
+                for unit in range(len(readout)):
+                    error += readout[unit] * found[unit, lane]
+                errors[first + lane] = error
+                for unit in range(len(readout)):
+                    output_slopes[unit, lane] = readout[unit] * error / np.float32(stop - start)
+                for i in range(extra.shape[1]):
+                    unit = len(readout) + i
+                    output_slopes[unit, lane] = np.float32(extra_weight / (stop - start)) * (found[unit, lane] - extra[first + lane, i])
+            _backward(live, sizes, True, summed, slopes)
+            _add_gradient(gradient, sizes, active, slopes, spare)
+        n_steps += 1
+        _adam(live, gradient, moments, n_steps, step_size)
+        n_bound += _project_and_average(live, initial, average, sizes, radius, rate)
+    return n_bound
