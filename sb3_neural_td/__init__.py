@@ -12,6 +12,7 @@ from sb3_neural_td.core.learner import Report
 from sb3_neural_td.critic import NeuralTDCritic
 from sb3_neural_td.data.transitions import Transitions
 from sb3_neural_td.evaluation import Comparison, Evaluation, compare, evaluate
+from sb3_neural_td.trainer import ReplayTrainer
 
 __all__ = [
     "A2C",
@@ -25,6 +26,7 @@ __all__ = [
     "NeuralTDCallback",
     "NeuralTDCritic",
     "NeuralTDPolicy",
+    "ReplayTrainer",
     "Report",
     "SarsaBuffer",
     "Transitions",

@@ -17,6 +17,7 @@ from torch import nn
 from sb3_neural_td.acting.normalization import trained_normalizer
 from sb3_neural_td.acting.policies import BatchPolicy, seeded
 from sb3_neural_td.core.build import make_network
+from sb3_neural_td.core.deep import DeepNetwork
 from sb3_neural_td.core.learner import Learner, Report
 from sb3_neural_td.core.options import OPTION_NAMES, checked, resolve
 from sb3_neural_td.core.problem import Inputs, lambda_returns
@@ -36,12 +37,13 @@ from sb3_neural_td.encoding.spaces import (
     select_keys,
     subspaces,
 )
+from sb3_neural_td.encoding.standard import StandardEncoder
 from sb3_neural_td.storage.files import FORMAT_VERSION, atomic_write, check_archive, check_version, reading
 from sb3_neural_td.storage.migrations import upgrade_critic_file, upgrade_critic_state
 from sb3_neural_td.training.fixed import Fit
 from sb3_neural_td.training.rows import Rows, check_rows, tabulate
 from sb3_neural_td.training.samples import Samples, too_large
-from sb3_neural_td.training.scales import Scales
+from sb3_neural_td.training.sliding import scales_of
 from sb3_neural_td.training.stream import Stream
 
 if TYPE_CHECKING:
@@ -96,15 +98,18 @@ class NeuralTDCritic(nn.Module):
         self.options = resolve(options, traits_of(count_numbers(observed), any(map(is_image, observed))), use)
 
         generator = th.Generator().manual_seed(seed)
-        self.encoder = Encoder(self.observation_space, action_space, self.options.fourier_features, generator)
+        encoder_class = StandardEncoder if self.options.network == "deep" else Encoder
+        self.encoder = encoder_class(self.observation_space, action_space, self.options.fourier_features, generator)
         extractors = self._make_extractors(features_extractor_class, features_extractor_kwargs or {}, seed)
         self.extractor_name = features_extractor_class.__qualname__ if extractors else None
         n_features = sum(extractor.features_dim for extractor in extractors)
         n_inputs = self.encoder.n_inputs + n_features
         n_active = self.encoder.n_active + n_features
-        self.learner = Learner(make_network(self.options, n_inputs, n_active, extractors, generator), self.options, seed)
+        n_choices = int(action_space.n) if isinstance(action_space, spaces.Discrete) else 0
+        network = make_network(self.options, n_inputs, n_active, n_choices, extractors, generator)
+        self.learner = Learner(network, self.options, seed)
         #: What the schedules in ``training`` work on
-        self.scales = Scales(self.encoder, self.learner)
+        self.scales = scales_of(self.encoder, self.learner)
         self.stream = Stream(self.scales)
 
     def __init_subclass__(cls, **kwargs: object) -> None:
@@ -219,6 +224,20 @@ class NeuralTDCritic(nn.Module):
         return np.concatenate(
             [self.learner.values(inputs, np.arange(len(inputs.values), dtype=np.int32)) for inputs in tables]
         )
+
+    def action_slopes(self, parts: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """``values`` for Box actions, and their gradient in the action, shape (n, actions)."""
+        n = len(parts[0])
+        network = self.learner.network
+        if isinstance(network, DeepNetwork) and isinstance(self.encoder, StandardEncoder):
+            outputs, slopes = network.slopes(self.encoder.encode(parts), self.encoder.action_inputs)
+            units = self.learner.units
+            return units.values(outputs), slopes * (units.scale * self.encoder.action_gains())
+        tensors = [th.as_tensor(part, device=self.device) for part in parts]
+        with th.enable_grad():
+            values = self._forward([*tensors[:-1], tensors[-1].requires_grad_()], n)
+            (gradient,) = th.autograd.grad(values.sum(), tensors[-1])
+        return values.numpy(force=True), gradient.reshape(n, -1).numpy(force=True)
 
     def _encoded(self, parts: list[np.ndarray], n_outputs: int = 1) -> Iterator[Inputs]:
         """The rows in small tables."""

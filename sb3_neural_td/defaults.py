@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, TypedDict
 
-#: "wide" is the paper's layer on the per-sample kernel. "torch" trains in mini-batches, at any depth and on images.
-NetworkKind: TypeAlias = Literal["wide", "torch"]
+#: "wide" is the paper's layer on the per-sample kernel, and "deep" is a compiled network of normalised layers.
+#: "torch" trains by autograd, which images and GPUs need.
+NetworkKind: TypeAlias = Literal["wide", "deep", "torch"]
 #: What the critic serves. "values" is a critic on its own or under PPO, and "td3" includes DDPG.
 Use: TypeAlias = Literal["values", "a2c", "dqn", "sac", "td3"]
 #: What an observation holds: few or many real numbers, only categories, or images
@@ -65,11 +66,17 @@ DEFAULTS: tuple[Rule, ...] = (
     # The network can hold any table, and on a table the TD(0) solution has the least variance.
     Rule({"td_lambda": 0, "radius_growth": 0}, trait="finite"),
     Rule({"radius": 100, "step_size": 1e-3, "batch_size": 256, "updates_per_step": 10}, network="torch"),
+    Rule(
+        {"width": 128, "depth": 2, "radius": 15, "step_size": 1e-3, "batch_size": 128, "updates_per_step": 10}, network="deep"
+    ),
+    Rule({"network": "deep"}, uses=OFF_POLICY),
+    # A table needs no features, and the wide network skips the zeros of its one-hot codes.
+    Rule({"network": "wide"}, trait="finite"),
     Rule({"network": "torch", "width": 128, "batch_size": 64, "updates_per_step": 2}, trait="images"),
     # A2C's actor moves after every few steps, and would chase the errors of a critic that lags.
     Rule({"updates_per_step": 4}, trait="images", uses=("a2c",)),
-    Rule({"updates_per_step": 128}, network="wide", uses=("dqn",)),
-    Rule({"updates_per_step": 256}, network="wide", uses=("sac", "td3")),
+    Rule({"updates_per_step": 128}, uses=("dqn",)),
+    Rule({"updates_per_step": 256}, uses=("sac", "td3")),
     # A greedy policy would seek out the noise of longer steps.
     Rule({"step_size": 0.5}, network="wide", uses=("dqn", "td3")),
     Rule({"updates_per_step": 64}, network="torch", uses=OFF_POLICY),
@@ -79,7 +86,56 @@ DEFAULTS: tuple[Rule, ...] = (
 #: The network that ``depth`` above 1 or a ``batch_size`` selects, where the table would choose the wide one
 MINI_BATCH_NETWORK: NetworkKind = "torch"
 #: DQN's critics. A second one allows double Q-learning, at twice the cost.
-DQN_CRITICS: dict[NetworkKind, int] = {"wide": 2, "torch": 1}
+DQN_CRITICS: dict[NetworkKind, int] = {"wide": 2, "deep": 2, "torch": 1}
+#: With many envs, one of SB3's gradient steps stands for at most so many env steps of the critic's work
+STEPS_PER_GRADIENT_STEP: dict[Use, int] = {"dqn": 8, "sac": 16}
+
+
+@dataclass(frozen=True)
+class ReplayDefaults:
+    """How critics learn from a replay buffer. Lengths of time are in env steps."""
+
+    #: A compiled network backs up the rows for so many steps at a time
+    block_steps: int = 8
+    #: This share of the rows is drawn from the newest part of the buffer, which holds at least so many
+    recent_share: float = 0.5
+    recent_part: float = 1 / 8
+    fewest_recent: int = 1000
+    #: Traces are this long if all the episodes that ended in the latest steps terminated, and 1 if none did
+    longest_trace: int = 3
+    trace_memory: int = 10_000
+    #: The average of the weights spans ``averaging`` times this share of the work so far, within these limits.
+    #: It is short at first so that values travel fast, and longer later so that they are less noisy.
+    memory_share: float = 0.02
+    memory_limits: tuple[int, int] = (30, 400)
+    #: The scales are checked at this interval. Statistics that slide then move this share of the way.
+    check_every: int = 500
+    slide: float = 0.3
+    #: After a resume without the buffer, work is at its usual pace once the buffer holds so many rows at most
+    refill: int = 20_000
+
+
+@dataclass(frozen=True)
+class ActorDefaults:
+    """The actor of SAC, TD3 and DDPG, where the script is silent."""
+
+    layers: tuple[int, ...] = (128, 128)
+    batch_size: int = 128
+    learning_rate: float = 1e-3
+    #: Env steps for each of the actor's steps
+    delay: int = 2
+    #: Its steps are taken so many at a time, while its weights are in the processor's cache
+    steps_together: int = 4
+    first_ent_coef: float = 0.1
+    entropy_per_action: float = -0.5
+    #: Inputs of a deterministic actor's tanh beyond this one, which gives 0.987, are pulled back.
+    #: The pull's weight is in units of the values' spread.
+    saturated: float = 2.5
+    pull: float = 0.01
+
+
+REPLAY = ReplayDefaults()
+ACTOR = ActorDefaults()
 
 
 def traits_of(n_numbers: int, has_images: bool) -> frozenset[Trait]:

@@ -43,7 +43,8 @@ def test_dqn_scores_each_critics_choice_with_the_other():
     model, obs = DQN("MlpPolicy", guess(action_space=THREE), seed=0), np.float32([[100], [110]] * 3)
     for critic, values in zip(model.policy.critics, ([9, 1, 0], [2, 7, 0]), strict=True):
         critic.fit(one_step(obs, np.repeat(values, 2), np.repeat([0, 1, 2], 2)))
-    assert model._next_values(th.as_tensor(obs))[0] == pytest.approx((1 + 2) / 2, abs=0.05)
+    scores, backup = model._task().score(obs)
+    assert backup(scores) == pytest.approx((1 + 2) / 2, abs=0.05)
 
 
 def test_soft_dqn_draws_from_the_boltzmann_distribution():

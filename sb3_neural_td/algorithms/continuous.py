@@ -1,129 +1,245 @@
 """SAC, TD3 and DDPG: SB3's actors on Neural TD critics."""
 
+import copy
+import math
 from abc import abstractmethod
 from typing import Any, ClassVar
 
 import numpy as np
 import stable_baselines3 as sb3
 import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.sac import policies as sac
 from stable_baselines3.td3 import policies as td3
 
-from sb3_neural_td.algorithms.off_policy import OffPolicyMixin, ReplayPolicy
-from sb3_neural_td.defaults import Use
+from sb3_neural_td.algorithms.actors import CompiledActor, NormalizedReLU, StandardFeatures
+from sb3_neural_td.algorithms.adam import descend
+from sb3_neural_td.algorithms.continuous_policies import (
+    ActorMixin,
+    NeuralTDSACCnnPolicy,
+    NeuralTDSACMultiInputPolicy,
+    NeuralTDSACPolicy,
+    NeuralTDTD3CnnPolicy,
+    NeuralTDTD3MultiInputPolicy,
+    NeuralTDTD3Policy,
+)
+from sb3_neural_td.algorithms.off_policy import OffPolicyMixin
+from sb3_neural_td.algorithms.squashing import SquashedDraw, saturation_loss
+from sb3_neural_td.core.backups import Backup
+from sb3_neural_td.defaults import ACTOR, STEPS_PER_GRADIENT_STEP
+from sb3_neural_td.encoding.arrays import Tree
+from sb3_neural_td.training.replay import Task
+from sb3_neural_td.training.replay_rows import ReplayRows
 
-#: A young critic has a clear slope at once, and would drive a deterministic actor's tanh to where it has no gradient left.
-#: So inputs of the tanh beyond this one, which gives 0.987, are pulled back, with this weight in units of the values' spread.
-SATURATED, PULL = 2.5, 0.01
+__all__ = [  # saved models name their policy's class by this module
+    "DDPG",
+    "SAC",
+    "TD3",
+    "ActorMixin",
+    "NeuralTDSACCnnPolicy",
+    "NeuralTDSACMultiInputPolicy",
+    "NeuralTDSACPolicy",
+    "NeuralTDTD3CnnPolicy",
+    "NeuralTDTD3MultiInputPolicy",
+    "NeuralTDTD3Policy",
+]
 
-
-class ActorMixin(ReplayPolicy):
-    """Replaces the critics and the target networks of a ``SACPolicy`` or a ``TD3Policy``."""
-
-    critic_kwargs: dict[str, Any]  # the stock policy's, for its own critics
-
-    def _build(self, lr_schedule: Any) -> None:
-        self.actor = self.make_actor()
-        self.actor.optimizer = self.new_optimizer(self.actor, lr_schedule(1))
-        self.build_critics()
-
-    def _plan_critics(self) -> tuple[Use, int | None]:
-        return "sac" if isinstance(self, sac.SACPolicy) else "td3", self.critic_kwargs["n_critics"]
-
-    def q_values(self, obs: Any, actions: th.Tensor, n_critics: int | None = None) -> th.Tensor:
-        """Shape (n, critics), in the algorithm's units: observations as the actor sees them, and actions in [-1, 1]."""
-        low, high = (actions.new_tensor(bound).flatten() for bound in (self.action_space.low, self.action_space.high))
-        raw, actions = self.units.raw(obs), low + (actions + 1) / 2 * (high - low)
-        return th.stack([critic(raw, actions) for critic in self.critics[:n_critics]], 1) / self.units.reward_scale
-
-    def set_training_mode(self, mode: bool) -> None:
-        if mode != self.actor.training:
-            self.actor.set_training_mode(mode)
-        self.training = mode
-
-
-class NeuralTDSACPolicy(ActorMixin, sac.SACPolicy):
-    """SAC's "MlpPolicy" with Neural TD critics."""
-
-
-class NeuralTDSACCnnPolicy(ActorMixin, sac.CnnPolicy):
-    """SAC's "CnnPolicy" with Neural TD critics."""
-
-
-class NeuralTDSACMultiInputPolicy(ActorMixin, sac.MultiInputPolicy):
-    """SAC's "MultiInputPolicy" with Neural TD critics."""
-
-
-class NeuralTDTD3Policy(ActorMixin, td3.TD3Policy):
-    """TD3's and DDPG's "MlpPolicy" with Neural TD critics."""
-
-
-class NeuralTDTD3CnnPolicy(ActorMixin, td3.CnnPolicy):
-    """TD3's and DDPG's "CnnPolicy" with Neural TD critics."""
-
-
-class NeuralTDTD3MultiInputPolicy(ActorMixin, td3.MultiInputPolicy):
-    """TD3's and DDPG's "MultiInputPolicy" with Neural TD critics."""
+#: Observations from which the actor's statistics are renewed
+N_STATISTICS = 2048
+#: So that three thirds of a step make one
+ROUNDING = 1e-9
 
 
 class ContinuousMixin(OffPolicyMixin):
-    """The critics fit themselves, then the actor climbs them. Subclasses say how a' is drawn and what the actor's loss is."""
+    """
+    The critics train themselves, then the actor climbs them. Subclasses say how a' is drawn and what the actor's loss is.
 
+    A plain actor runs on the compiled kernel. Any other runs in torch, so each subclass has its loss in both forms.
+    """
+
+    policy: ActorMixin
+    action_space: spaces.Box
     policy_mixin = ActorMixin
+    steps_per_gradient_step = STEPS_PER_GRADIENT_STEP["sac"]
     policy_delay = 1
-    critic_target: Any
+    #: Actor's steps that were earned and not yet taken
+    _actor_owed = 0.0
+    _compiled: CompiledActor | None = None
+
+    @property
+    def actor(self) -> Any:
+        return self.policy.actor
+
+    @property
+    def actor_target(self) -> Any:
+        """A copy of the actor as it is now. There is no target actor, so writing to this does nothing."""
+        return copy.deepcopy(self.actor)
+
+    @property
+    def critic_target(self) -> Any:
+        return self.policy.critic
 
     def _create_aliases(self) -> None:
-        # SB3 looks for batch-norm statistics under the targets' names.
-        self.actor = self.actor_target = self.policy.actor
-        self.critic = self.critic_target = self.policy.critic
+        self.critic = self.policy.critic
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "actor_target"]
+        return [*super()._excluded_save_params(), "_compiled"]
+
+    def _takes_default_actor(self) -> bool:
+        """A policy class or an extractor of the user's own, images and gSDE keep SB3's defaults."""
+        stock_classes = [base for ours in self.policy_aliases.values() for base in (ours, *ours.__bases__)]
+        return (
+            self.policy_class in stock_classes
+            and StandardFeatures.suits(self.observation_space)
+            and not self.policy_kwargs.keys() & {"features_extractor_class", "features_extractor_kwargs"}
+            and not self.use_sde
+        )
+
+    def _default_policy_kwargs(self) -> dict[str, Any]:
+        if not self._takes_default_actor():
+            return {}
+        return {"net_arch": list(ACTOR.layers), "activation_fn": NormalizedReLU, "features_extractor_class": StandardFeatures}
+
+    def _default_arguments(self) -> dict[str, tuple[object, object]]:
+        """For each argument that has another default with the default actor: SB3's, and ours."""
+        return {"batch_size": (256, ACTOR.batch_size)}
+
+    def _setup_model(self) -> None:
+        if not self._from_file and self._takes_default_actor():
+            for name, (stock_default, ours) in self._default_arguments().items():
+                if self._is_silent_on(name, stock_default):
+                    setattr(self, name, ours)
+        super()._setup_model()
+
+    def _compiled_actor(self) -> CompiledActor | None:
+        if self._compiled is None or not self._compiled.is_current(self.actor):
+            self._compiled = CompiledActor.of(self.actor)
+        return self._compiled
 
     @abstractmethod
-    def _next_actions(self, observations: Any) -> tuple[th.Tensor, Any]:
-        """a' in [-1, 1], and a bonus to add to its value."""
+    def _compiled_actions(self, heads: np.ndarray) -> np.ndarray:
+        """The policy's actions in [-1, 1]."""
 
     @abstractmethod
-    def _actor_loss(self, observations: Any) -> th.Tensor: ...
+    def _next_actions(self, observations: Tree) -> tuple[np.ndarray, np.ndarray | float]:
+        """a' in [-1, 1] for observations as the actor sees them, and a bonus to add to its value."""
+
+    @abstractmethod
+    def _actor_loss(self, observations: PyTorchObs) -> th.Tensor: ...
+
+    @abstractmethod
+    def _actor_slopes(self, raw: Tree, heads: np.ndarray) -> tuple[float, np.ndarray]:
+        """``_actor_loss`` from the compiled actor's outputs, and the slopes of each row's loss in them."""
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """SB3's, on the compiled actor unless a script has its own way to predict."""
+        plain = (
+            type(self.policy) in self.policy_aliases.values()
+            and getattr(self.predict, "__func__", None) is sb3.SAC.predict
+            and not vars(self.policy).keys() & {"predict", "_predict"}
+        )
+        actor = self._compiled_actor() if plain and self.num_timesteps >= learning_starts else None
+        if actor is None:
+            return super()._sample_action(learning_starts, action_noise, n_envs)
+        scaled = self._compiled_actions(actor.heads(actor.features(self._last_obs))).reshape(-1, *self.action_space.shape)
+        if action_noise is not None:
+            scaled = np.clip(scaled + action_noise(), -1, 1)
+        return self.policy.unscale_action(scaled), scaled
 
     def _env_actions(self, actions: np.ndarray) -> np.ndarray:
-        return self.policy.unscale_action(actions.reshape(-1, *self.policy.action_space.shape))
+        return self.policy.unscale_action(actions.reshape(-1, *self.action_space.shape))
 
-    def _next_values(self, next_observations: Any) -> tuple[np.ndarray, Any]:
+    def _task(self) -> Task:
+        return Task(self._parts, self._score, self.gamma, self._trace_length())
+
+    def _score(self, next_observations: Tree) -> tuple[np.ndarray, Backup]:
         units = self.policy.units
         actions, bonus = self._next_actions(units.normalize_obs(next_observations))
-        parts = [*self.policy.observed(next_observations), self._env_actions(actions.cpu().numpy())]
-        return np.min([critic.values(parts) for critic in self.policy.critics], 0), (bonus * units.reward_scale).cpu().numpy()
+        parts = [*self.policy.observed(next_observations), self._env_actions(actions)]
+        return self.trainer.score_actions(parts, bonus * units.reward_scale.item())
+
+    def _lowest_critic(self, raw: Tree, actions: np.ndarray, n_critics: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest Q at actions in [-1, 1], and its gradient in them, in the algorithm's units."""
+        values, slopes = self.trainer.action_slopes([*self.policy.observed(raw), self._env_actions(actions)], n_critics)
+        lowest = values.argmin(0), np.arange(len(actions))
+        scale = self.policy.units.reward_scale.item()
+        half_range = (self.action_space.high - self.action_space.low).ravel() / 2
+        return values[lowest] / scale, slopes[lowest] * (half_range / scale)
 
     def _optimizers(self) -> list[th.optim.Optimizer]:
         return [self.actor.optimizer]
 
+    def _is_frozen(self) -> bool:
+        return not any(weights.requires_grad for weights in self.actor.parameters())
+
+    def _follow_inputs(self, rows: ReplayRows) -> None:
+        """Renew the actor's statistics, unless the script holds the actor still."""
+        extractor = self.actor.features_extractor
+        first_layer_learns = next(self.actor.parameters()).requires_grad and self.lr_schedule(self._current_progress_remaining)
+        if isinstance(extractor, StandardFeatures) and first_layer_learns:
+            sample = rows.draw_observations(N_STATISTICS, self.trainer.schedule.actor_rng())
+            extractor.follow(self.policy.units.normalize_obs(sample), self.actor)
+
+    def _count_actor_steps(self, gradient_steps: int, n_new: float, pace: float) -> int:
+        """``gradient_steps`` if the script set it, and otherwise one step for every few env steps."""
+        if self._is_silent_on("gradient_steps", 1) and gradient_steps == 1 and self.policy_defaults:
+            earned = n_new / (self.policy_delay if "policy_delay" in (self.given_arguments or ()) else ACTOR.delay)
+            together = ACTOR.steps_together
+        else:
+            earned = gradient_steps / self.policy_delay
+            together = 1
+        self._actor_owed += earned * pace
+        n_steps = together * math.floor(self._actor_owed / together + ROUNDING)
+        self._actor_owed -= n_steps
+        return n_steps
+
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
-        self._fit_critics(gradient_steps)
-        self.policy.set_training_mode(True)
+        rows = self._rows()
+        schedule = self.trainer.schedule
+        n_new = self._count_new_steps(gradient_steps)
+        pace = schedule.pace(rows)
+        if schedule.is_check_due() and pace == 1:
+            self.policy.units.follow(self.env)
+            self._follow_inputs(rows)
+        self._train_critics(rows, n_new)
         self._update_learning_rate(self._optimizers())
-        for _ in range(gradient_steps):
-            self._n_updates += 1
-            if self._n_updates % self.policy_delay == 0:
-                loss = self._actor_loss(self.replay_buffer.sample(batch_size, env=self._vec_normalize_env).observations)
-                _descend(self.actor.optimizer, loss)
-                self.logger.record_mean("train/actor_loss", loss.item())
+        n_actor_steps = self._count_actor_steps(gradient_steps, n_new, pace)
+        if n_actor_steps:
+            rng = schedule.actor_rng()
+            compiled = self._compiled_actor()
+            for _ in range(n_actor_steps):
+                loss = self._train_actor(rows.draw_observations(batch_size, rng), compiled)
+                self.logger.record_mean("train/actor_loss", loss)
+        self._n_updates += gradient_steps
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
-
-def _descend(optimizer: th.optim.Optimizer, loss: th.Tensor) -> None:
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
+    def _train_actor(self, raw: Tree, compiled: CompiledActor | None) -> float:
+        """Take one step at arrays of raw observations, and return the loss."""
+        seen = self.policy.units.normalize_obs(raw)
+        if compiled is not None:
+            features = compiled.features(seen)
+            value, slopes = self._actor_slopes(raw, compiled.heads(features))
+            compiled.descend(features, slopes)
+            return value
+        self.policy.set_training_mode(True)
+        loss = self._actor_loss(obs_as_tensor(seen, self.device))
+        if not self._is_frozen():
+            self.actor.optimizer.zero_grad()
+            loss.backward()
+            self.actor.optimizer.step()
+        return loss.item()
 
 
 class SAC(ContinuousMixin, sb3.SAC):
     """SB3's SAC with twin Neural TD critics and no target network. It takes the stock arguments."""
 
-    policy: Any
+    policy: ActorMixin  # type: ignore[assignment]
     stock_policy = sac.SACPolicy
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": NeuralTDSACPolicy,
@@ -131,30 +247,62 @@ class SAC(ContinuousMixin, sb3.SAC):
         "MultiInputPolicy": NeuralTDSACMultiInputPolicy,
     }
 
+    def _default_arguments(self) -> dict[str, tuple[object, object]]:
+        return super()._default_arguments() | {
+            "learning_rate": (3e-4, ACTOR.learning_rate),
+            "ent_coef": ("auto", f"auto_{ACTOR.first_ent_coef}"),
+            "target_entropy": ("auto", ACTOR.entropy_per_action * math.prod(self.action_space.shape)),
+        }
+
     def _optimizers(self) -> list[th.optim.Optimizer]:
         return super()._optimizers() + ([self.ent_coef_optimizer] if self.ent_coef_optimizer else [])
 
-    def _entropy_coefficient(self) -> th.Tensor:
-        return self.ent_coef_tensor if self.log_ent_coef is None else self.log_ent_coef.detach().exp()
+    def _entropy_coefficient(self) -> float:
+        return self.ent_coef_tensor.item() if self.log_ent_coef is None else math.exp(self.log_ent_coef.item())
 
-    def _sample(self, observations: Any) -> tuple[th.Tensor, th.Tensor]:
+    def _tune_entropy(self, log_prob: float) -> float:
+        """Take the coefficient's step for a mean log-probability, and return the coefficient from before it."""
+        coefficient = self._entropy_coefficient()
+        self.logger.record("train/ent_coef", coefficient)
+        if self.ent_coef_optimizer is not None and self.log_ent_coef is not None:
+            slope = -(log_prob + float(self.target_entropy))
+            self.logger.record("train/ent_coef_loss", slope * self.log_ent_coef.item())
+            if self.log_ent_coef.requires_grad:
+                descend(self.ent_coef_optimizer, [self.log_ent_coef], [np.full(1, slope, np.float32)])
+        return coefficient
+
+    def _sample(self, observations: PyTorchObs) -> tuple[th.Tensor, th.Tensor]:
         if self.use_sde:
             self.actor.reset_noise()
-        return self.actor.action_log_prob(observations)
+        actions, log_prob = self.actor.action_log_prob(observations)
+        # The distribution keeps its last tensors, and a policy that holds a graph cannot be copied.
+        self.actor.action_dist.distribution = None
+        self.actor.action_dist.gaussian_actions = None
+        return actions, log_prob
 
-    def _next_actions(self, observations: Any) -> tuple[th.Tensor, Any]:
+    def _compiled_actions(self, heads: np.ndarray) -> np.ndarray:
+        return SquashedDraw(heads).actions
+
+    def _next_actions(self, observations: Tree) -> tuple[np.ndarray, np.ndarray | float]:
+        compiled = self._compiled_actor()
+        if compiled is not None:
+            draw = SquashedDraw(compiled.heads(compiled.features(observations)))
+            return draw.actions, -self._entropy_coefficient() * draw.log_prob()
+        with th.no_grad():
+            actions, log_prob = self._sample(obs_as_tensor(observations, self.device))
+        return actions.cpu().numpy(), -self._entropy_coefficient() * log_prob.cpu().numpy()
+
+    def _actor_loss(self, observations: PyTorchObs) -> th.Tensor:
         actions, log_prob = self._sample(observations)
-        return actions, -self._entropy_coefficient() * log_prob
-
-    def _actor_loss(self, observations: Any) -> th.Tensor:
-        """Also takes the entropy coefficient's step, which uses the same draws."""
-        (actions, log_prob), coefficient = self._sample(observations), self._entropy_coefficient()
-        if self.ent_coef_optimizer is not None and self.log_ent_coef is not None:
-            loss = -self.log_ent_coef.sum() * (log_prob.mean().item() + float(self.target_entropy))
-            _descend(self.ent_coef_optimizer, loss)
-            self.logger.record("train/ent_coef_loss", loss.item())
-        self.logger.record("train/ent_coef", coefficient.item())
+        coefficient = self._tune_entropy(log_prob.mean().item())
         return (coefficient * log_prob - self.policy.q_values(observations, actions).amin(1)).mean()
+
+    def _actor_slopes(self, raw: Tree, heads: np.ndarray) -> tuple[float, np.ndarray]:
+        draw = SquashedDraw(heads)
+        log_prob = float(draw.log_prob().mean())
+        coefficient = self._tune_entropy(log_prob)
+        values, slopes = self._lowest_critic(raw, draw.actions)
+        return coefficient * log_prob - float(values.mean()), draw.slopes(coefficient, -slopes)
 
 
 class DeterministicMixin(ContinuousMixin):
@@ -169,25 +317,45 @@ class DeterministicMixin(ContinuousMixin):
     target_policy_noise: float
     target_noise_clip: float
 
-    def _next_actions(self, observations: Any) -> tuple[th.Tensor, Any]:
-        actions = self.actor(observations)
-        noise = (self.target_policy_noise * th.randn_like(actions)).clamp(-self.target_noise_clip, self.target_noise_clip)
-        return (actions + noise).clamp(-1, 1), 0.0
+    def _compiled_actions(self, heads: np.ndarray) -> np.ndarray:
+        return np.tanh(heads)
 
-    def _actor_loss(self, observations: Any) -> th.Tensor:
+    def _next_actions(self, observations: Tree) -> tuple[np.ndarray, np.ndarray | float]:
+        compiled = self._compiled_actor()
+        if compiled is not None:
+            actions = np.tanh(compiled.heads(compiled.features(observations)))
+        else:
+            with th.no_grad():
+                actions = self.actor(obs_as_tensor(observations, self.device)).cpu().numpy()
+        noise = self.target_policy_noise * th.randn(actions.shape).numpy()
+        return (actions + noise.clip(-self.target_noise_clip, self.target_noise_clip)).clip(-1, 1), 0.0
+
+    def _value_scale(self) -> float:
+        return self.critic.value_scale / self.policy.units.reward_scale.item()
+
+    def _actor_loss(self, observations: PyTorchObs) -> th.Tensor:
         *_, last = self.actor.modules()
         inputs: list[th.Tensor] = []
         with last.register_forward_pre_hook(lambda _, given: inputs.extend(given)):
             loss = -self.policy.q_values(observations, self.actor(observations), n_critics=1).mean()
         if isinstance(last, th.nn.Tanh) and inputs:  # a user's own actor may end otherwise
-            scale = self.critic.value_scale / self.policy.units.reward_scale
-            loss = loss + PULL * scale * (inputs[-1].abs() - SATURATED).relu().square().mean()
+            loss = loss + saturation_loss(inputs[-1], self._value_scale())[0]
         return loss
+
+    def _actor_slopes(self, raw: Tree, heads: np.ndarray) -> tuple[float, np.ndarray]:
+        actions = np.tanh(heads)
+        values, slopes = self._lowest_critic(raw, actions, n_critics=1)
+        penalty, pull = saturation_loss(heads, self._value_scale())
+        return float(penalty - values.mean()), pull - slopes * (1 - actions**2)
 
 
 class TD3(DeterministicMixin, sb3.TD3):
     """SB3's TD3 with twin Neural TD critics and no target networks. It takes the stock arguments."""
 
+    policy: ActorMixin  # type: ignore[assignment]
+
 
 class DDPG(DeterministicMixin, sb3.DDPG):
     """SB3's DDPG with a Neural TD critic and no target networks. It takes the stock arguments."""
+
+    policy: ActorMixin  # type: ignore[assignment]

@@ -1,32 +1,59 @@
 """DQN on a Neural TD critic."""
 
+import copy
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
 import stable_baselines3 as sb3
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn import policies as stock
 
 from sb3_neural_td.algorithms.off_policy import OffPolicyMixin, ReplayPolicy
-from sb3_neural_td.core.kernel import backups
 from sb3_neural_td.core.options import checked
-from sb3_neural_td.defaults import Use
-from sb3_neural_td.encoding.arrays import tree_map
+from sb3_neural_td.defaults import STEPS_PER_GRADIENT_STEP, Use
+from sb3_neural_td.encoding.arrays import leaves, tree_map
+from sb3_neural_td.training.replay import Task
 
 
 class QScores(th.nn.Module):
-    """One score per action, shape (n, actions), for observations and in the reward units that the algorithm sees."""
+    """
+    One score per action, shape (n, actions), for observations and in the reward units that the algorithm sees.
 
-    def __init__(self, policy: Any) -> None:
+    It is a view of the policy's critic. Its ``parameters`` are all the critic's state, so that copying them copies it.
+    """
+
+    def __init__(self, policy: "DQNMixin") -> None:
         super().__init__()
-        self.critic, self.units, self.n_actions = policy.critic, policy.units, int(policy.action_space.n)
+        assert isinstance(policy.action_space, spaces.Discrete)
+        self.critic = policy.critic
+        self.units = policy.units
+        self.n_actions = int(policy.action_space.n)
+        self.temperature = policy.temperature
 
-    def forward(self, obs: Any) -> th.Tensor:
+    def parameters(self, recurse: bool = True) -> Iterator[th.nn.Parameter]:
+        return iter(self.state_dict(keep_vars=True).values())
+
+    def forward(self, obs: PyTorchObs) -> th.Tensor:
         repeated = tree_map(lambda part: part.repeat_interleave(self.n_actions, 0), self.units.raw(obs))
-        first = next(iter(repeated.values())) if isinstance(repeated, dict) else repeated
+        first = leaves(repeated)[0]
         actions = th.arange(first.shape[0], device=first.device) % self.n_actions
         return self.critic(repeated, actions).reshape(-1, self.n_actions) / self.units.reward_scale
+
+    def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> th.Tensor:
+        if th.compiler.is_compiling() or th.jit.is_tracing():
+            scores = self(observation) * self.units.reward_scale
+        else:
+            scores = th.as_tensor(self.critic.action_values(self.units.raw(observation)), device=self.critic.device)
+        if deterministic or self.temperature is None:
+            return scores.argmax(1)
+        return th.multinomial((scores / self.temperature).softmax(1), 1)[:, 0]
+
+    def set_training_mode(self, mode: bool) -> None:
+        self.training = mode
 
 
 class DQNMixin(ReplayPolicy):
@@ -40,13 +67,19 @@ class DQNMixin(ReplayPolicy):
     def __init__(self, *args: Any, temperature: float | None = None, **kwargs: Any) -> None:
         self.temperature = None if temperature is None else checked("temperature", temperature)
         super().__init__(*args, **kwargs)
-        object.__setattr__(self, "q_net", QScores(self))  # a view, not a submodule, so that the weights are saved once
 
-    def _build(self, lr_schedule: Any) -> None:
-        if type(self).make_q_net is not stock.DQNPolicy.make_q_net:
-            raise ValueError(
-                "This policy has its own make_q_net, which the critic would replace: use stable_baselines3.DQN for it"
-            )
+    @property
+    def q_net(self) -> QScores:
+        """A view, not a submodule, so that the weights are saved once."""
+        view = vars(self).get("_view")
+        if view is None or view.critic is not self.critic or view.temperature != self.temperature:
+            view = vars(self)["_view"] = QScores(self)
+        return view
+
+    def _build(self, lr_schedule: Schedule) -> None:
+        self.refuse_own("make_q_net", stock.DQNPolicy)
+        if super()._build.__func__ is not stock.DQNPolicy._build:  # type: ignore[misc]
+            raise ValueError("This policy has its own _build, which the critic would replace: use stable_baselines3 for it")
         self.build_critics()
 
     def _plan_critics(self) -> tuple[Use, int | None]:
@@ -59,37 +92,36 @@ class DQNMixin(ReplayPolicy):
     def device(self) -> th.device:
         return self.critic.device
 
+    def parameters(self, recurse: bool = True) -> Iterator[th.nn.Parameter]:
+        """All the critics' state, so that copying or blending parameters works as with stock. None has a gradient."""
+        return iter(self.state_dict(keep_vars=True).values())
+
+    def load_from_vector(self, vector: np.ndarray) -> None:
+        """As in SB3, but each tensor keeps its dtype."""
+        tensors = list(self.parameters())
+        for tensor, part in zip(tensors, th.as_tensor(vector).split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.copy_(part.reshape(tensor.shape))
+
     def set_training_mode(self, mode: bool) -> None:
         self.training = mode
 
-    def forward(self, obs: Any, deterministic: bool = True) -> th.Tensor:
-        return self._choose(self.q_net(obs) * self.units.reward_scale, deterministic)
 
-    def _predict(self, obs: Any, deterministic: bool = True) -> th.Tensor:
-        return self._choose(th.as_tensor(self.critic.action_values(self.units.raw(obs))), deterministic)
-
-    def _choose(self, scores: th.Tensor, deterministic: bool) -> th.Tensor:
-        if deterministic or self.temperature is None:
-            return scores.argmax(1)
-        return th.multinomial((scores / self.temperature).softmax(1), 1)[:, 0]
-
-
-class NeuralTDDQNPolicy(DQNMixin, stock.DQNPolicy):
+class NeuralTDDQNPolicy(DQNMixin, stock.DQNPolicy):  # type: ignore[misc]
     """DQN's "MlpPolicy" with a Neural TD critic."""
 
 
-class NeuralTDDQNCnnPolicy(DQNMixin, stock.CnnPolicy):
+class NeuralTDDQNCnnPolicy(DQNMixin, stock.CnnPolicy):  # type: ignore[misc]
     """DQN's "CnnPolicy" with a Neural TD critic."""
 
 
-class NeuralTDDQNMultiInputPolicy(DQNMixin, stock.MultiInputPolicy):
+class NeuralTDDQNMultiInputPolicy(DQNMixin, stock.MultiInputPolicy):  # type: ignore[misc]
     """DQN's "MultiInputPolicy" with a Neural TD critic."""
 
 
 class DQN(OffPolicyMixin, sb3.DQN):
     """SB3's DQN, learning by double neural Q-learning with no target network. It takes the stock arguments."""
 
-    policy: Any
+    policy: DQNMixin  # type: ignore[assignment]
     policy_mixin = DQNMixin
     stock_policy = stock.DQNPolicy
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -97,21 +129,30 @@ class DQN(OffPolicyMixin, sb3.DQN):
         "CnnPolicy": NeuralTDDQNCnnPolicy,
         "MultiInputPolicy": NeuralTDDQNMultiInputPolicy,
     }
+    steps_per_gradient_step = STEPS_PER_GRADIENT_STEP["dqn"]
+
+    @property
+    def q_net(self) -> QScores:  # type: ignore[override]
+        return self.policy.q_net
+
+    @property
+    def q_net_target(self) -> QScores:  # type: ignore[override]
+        """A copy of ``q_net`` as it is now. The averaged weights do a target network's job, so writing to it does nothing."""
+        return copy.deepcopy(self.q_net)
 
     def _create_aliases(self) -> None:
-        # It has no parameters, so SB3's copy to the target does nothing.
-        self.q_net = self.q_net_target = self.policy.q_net
+        """Both are properties."""
 
-    def _next_values(self, next_observations: Any) -> tuple[np.ndarray, Any]:
-        """Double Q-learning: each critic scores the action that the other prefers."""
-        scores = np.stack([critic.action_values(next_observations) for critic in self.policy.critics])
-        values = np.take_along_axis(scores, scores[::-1].argmax(2)[..., None], 2).mean((0, 2))
-        if self.policy.temperature is None:
-            return values, 0.0
-        mean = scores.mean(0)
-        return values, backups(mean, np.zeros((len(mean), 0), np.float32), 1 / self.policy.temperature) - mean.max(1)
+    def _on_step(self) -> None:
+        """SB3's, without the copy to the target network."""
+        self._n_calls += 1
+        self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
+        self.logger.record("rollout/exploration_rate", self.exploration_rate)
+
+    def _task(self) -> Task:
+        return self.trainer.greedy_task(self._parts, self.gamma, self._trace_length(), self.policy.temperature)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        self._fit_critics(gradient_steps)
+        self._train_critics(self._rows(), self._count_new_steps(gradient_steps))
         self._n_updates += gradient_steps
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")

@@ -1,34 +1,40 @@
-"""What DQN, SAC, TD3 and DDPG share: critics that fit themselves from SB3's replay buffer."""
+"""What DQN, SAC, TD3 and DDPG share: critics that train themselves from SB3's replay buffer."""
 
+import inspect
+import io
+import os
 from abc import abstractmethod
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.type_aliases import ReplayBufferSamples
+from gymnasium import spaces
+from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from sb3_neural_td.algorithms.base import NeuralTDAlgorithm, WithCritic
-from sb3_neural_td.algorithms.callback import log_report
+from sb3_neural_td.acting.normalization import set_for_now
+from sb3_neural_td.algorithms.base import NeuralTDAlgorithm
+from sb3_neural_td.algorithms.feeder import log_report
+from sb3_neural_td.algorithms.with_critic import WithCritic
+from sb3_neural_td.critic import NeuralTDCritic
 from sb3_neural_td.defaults import DQN_CRITICS, Use
-from sb3_neural_td.encoding.arrays import as_array, check_finite, extremes, named_leaves
+from sb3_neural_td.encoding.arrays import Tree, check_finite, named_leaves
 from sb3_neural_td.encoding.spaces import arrange
-
-#: Replay rows backed up at a time
-BATCH = 1024
-#: The average of the weights spans ``averaging`` times this share of the work so far, but of so many steps at least and
-#: at most. It is short at first so that values travel fast, and longer later so that they are less noisy.
-MEMORY_SHARE, MIN_MEMORY, MAX_MEMORY = 0.02, 30, 400
-#: Steps between two checks of the scales, once as many have passed
-CHECK_EVERY = 1000
-#: The rows of such a check, in batches
-CHECK_BATCHES = 8
+from sb3_neural_td.storage.files import atomic_write
+from sb3_neural_td.trainer import ReplayTrainer
+from sb3_neural_td.training.replay import Task
+from sb3_neural_td.training.replay_rows import Batch, ReplayRows, buffer_rows
 
 
 class ReplayPolicy(WithCritic):
     """A mixin for an off-policy policy: Q critics, and no target network."""
 
+    twins: th.nn.ModuleList
+
     def __getattr__(self, name: str) -> Any:
-        if name in ("q_net_target", "critic_target", "actor_target"):
+        if name in ("q_net_target", "critic_target", "actor_target") and name not in self._modules:
             raise AttributeError(
                 f"A Neural TD policy has no {name}: use the algorithm from sb3_neural_td, also to load a model"
             )
@@ -41,92 +47,138 @@ class ReplayPolicy(WithCritic):
     def build_critics(self) -> None:
         use, n_critics = self._plan_critics()
         self.critic = self.new_critic(self.action_space, use=use)
-        twins = [
-            self.new_critic(self.action_space, i, use) for i in range(1, n_critics or DQN_CRITICS[self.critic.options.network])
-        ]
-        self.twins = th.nn.ModuleList(twins)
+        indices = range(1, n_critics or DQN_CRITICS[self.critic.options.network])
+        self.twins = th.nn.ModuleList(self.new_critic(self.action_space, index, use) for index in indices)
 
     @property
-    def critics(self) -> list[Any]:
-        return [self.critic, *self.twins]
+    def critics(self) -> list[NeuralTDCritic]:
+        return [self.critic, *self.twins]  # type: ignore[list-item]
 
-    def observed(self, observations: Any) -> list[np.ndarray]:
+    def observed(self, observations: Tree) -> list[np.ndarray]:
         """The arrays that the critics read, from a batch of raw observations."""
-        return [as_array(part, "observations") for part in arrange(self.critic.observation_space, observations)]
+        return arrange(self.critic.observation_space, observations)
+
+    def refuse_own(self, method: str, stock: type) -> None:
+        """Raise if the user's class has its own way to make a network that the critics replace."""
+        if getattr(type(self), method) is not getattr(stock, method):
+            raise ValueError(f"This policy has its own {method}, which the critic would replace: use stable_baselines3 for it")
 
 
-class OffPolicyMixin(NeuralTDAlgorithm):
-    """
-    Replaces the critic's part of ``train``: draw replay rows, back them up with the averaged weights, one update a row.
+class OffPolicyMixin(NeuralTDAlgorithm, OffPolicyAlgorithm):
+    """Replaces the critic's part of ``train`` with a ``ReplayTrainer``. Its work follows the env's steps."""
 
-    The work follows the env's steps and the critic's ``updates_per_step``, not ``gradient_steps`` or ``batch_size``.
-    """
+    policy: ReplayPolicy
+    #: With many envs, one of SB3's gradient steps stands for at most so many env steps of the critic's work
+    steps_per_gradient_step: ClassVar[int]
+    #: The arguments that the script gave. A file that does not say counts as having given them all.
+    given_arguments: list[str] | None = None
+    #: ``num_timesteps`` at the last ``train``
+    _trained_at = 0
+    _trainer: ReplayTrainer | None = None
 
-    replay_buffer: Any
-    _fitted_at = 0
-    _owed = 0.0
-    _check_at = 1
-    _reward_range = (0.0, 0.0)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("_init_setup_model", True):
+            stock_arguments = list(inspect.signature(super(NeuralTDAlgorithm, self).__init__).parameters)
+            self.given_arguments = [*stock_arguments[: len(args)], *kwargs]
+        super().__init__(*args, **kwargs)
+
+    def _is_silent_on(self, name: str, stock_default: object) -> bool:
+        """Whether the script neither gave an argument nor set the attribute later."""
+        return self.given_arguments is not None and name not in self.given_arguments and getattr(self, name) == stock_default
+
+    def _setup_model(self) -> None:
+        n_steps = self.n_steps
+        if isinstance(self.observation_space, spaces.Dict) and self.replay_buffer_class is None:
+            n_steps = 1  # SB3 has no n-step buffer for a Dict, and the critics read the steps from the plain one
+        with set_for_now(self, n_steps=n_steps):
+            super()._setup_model()
+
+    @property
+    def trainer(self) -> ReplayTrainer:
+        """What trains the policy's critics."""
+        if self._trainer is None or list(self._trainer.critics) != self.policy.critics:
+            self._trainer = ReplayTrainer.of(self.policy.critics)
+        return self._trainer
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_trainer"]
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        state_dicts, tensors = super()._get_torch_save_params()
+        return [name for name in state_dicts if name not in ("critic.optimizer", "policy.optimizer")], tensors
+
+    def save_replay_buffer(self, path: str | Path | io.BufferedIOBase) -> None:
+        """As in SB3, but a save that fails leaves the old file whole."""
+        if not isinstance(path, str | os.PathLike):
+            return super().save_replay_buffer(path)
+        with atomic_write(path if Path(path).suffix else f"{path}.pkl") as file:
+            super().save_replay_buffer(file)  # type: ignore[arg-type]
+
+    def _store_transition(
+        self,
+        replay_buffer: ReplayBuffer,
+        buffer_action: np.ndarray,
+        new_obs: Tree,
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        finals = [("final observation", infos[i].get("terminal_observation")) for i in np.flatnonzero(dones)]
+        for name, tree in [("rewards", reward), ("observations", new_obs), *finals]:
+            for label, leaf in named_leaves(tree, f"At step {self.num_timesteps}, the env's {name}"):
+                check_finite(np.atleast_1d(leaf), label)
+        super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
 
     @abstractmethod
-    def _next_values(self, next_observations: Any) -> tuple[np.ndarray, Any]:
-        """The backup at tensors of raw observations, in raw units: a part that is some Q(s', a'), and an entropy bonus."""
+    def _task(self) -> Task:
+        """What the critics are to learn, in raw units."""
 
     def _env_actions(self, actions: np.ndarray) -> np.ndarray:
         """From the replay buffer's units to the env's."""
         return actions
 
-    def _store_transition(self, replay_buffer: Any, action: Any, new_obs: Any, reward: Any, dones: Any, infos: Any) -> None:
-        finals = [infos[i].get("terminal_observation") for i in np.flatnonzero(dones)]
-        for name, tree in [
-            ("rewards", reward),
-            ("observations", new_obs),
-            *(("final observation", final) for final in finals),
-        ]:
-            for label, leaf in named_leaves(tree, f"At step {self.num_timesteps}, the env's {name}"):
-                check_finite(np.atleast_1d(leaf), label)
-        super()._store_transition(replay_buffer, action, new_obs, reward, dones, infos)
+    def _parts(self, batch: Batch) -> list[np.ndarray]:
+        parts = [*self.policy.observed(batch.observations), self._env_actions(batch.actions)]
+        for part in parts:
+            check_finite(part, "A sample of the replay buffer's observations and actions")
+        return parts
 
-    def _backed_up(self, n_rows: int) -> tuple[list[np.ndarray], np.ndarray]:
-        """Random rows of the replay buffer in raw units, and their targets."""
-        rows: ReplayBufferSamples = self.replay_buffer.sample(n_rows)
-        rewards, dones, actions = (tensor.cpu().numpy() for tensor in (rows.rewards, rows.dones, rows.actions))
-        discounts = self.gamma if getattr(rows, "discounts", None) is None else rows.discounts.cpu().numpy()  # type: ignore[union-attr]
-        if normalizer := self._vec_normalize_env:  # keep its clip
-            rewards = normalizer.unnormalize_reward(normalizer.normalize_reward(rewards))
-        with th.no_grad():
-            values, bonus = self._next_values(rows.next_observations)
-        discounts = ((1 - dones) * discounts)[:, 0]
-        rewards = rewards[:, 0] + discounts * bonus
-        check_finite(rewards, "The replay buffer's rewards")
-        # No true value is beyond the extreme rewards' sums. The scales follow the targets, so this keeps the ball meaningful.
-        low, high = self._reward_range = extremes(rewards, *self._reward_range, *self.critic.reward_range)
-        horizon = 1 / max(1 - self.gamma, 1 / self.replay_buffer.buffer_size)
-        targets = rewards + discounts * values.clip(low * horizon, high * horizon)
-        return [*self.policy.observed(rows.observations), self._env_actions(actions)], targets
+    def _trace_length(self) -> int | None:
+        if isinstance(self.replay_buffer, NStepReplayBuffer):
+            return self.replay_buffer.n_steps
+        return None if self._is_silent_on("n_steps", 1) else self.n_steps
 
-    def _fit_critics(self, gradient_steps: int) -> None:
-        """Do the work owed for the steps since the last call, or for ``gradient_steps`` steps if there were none."""
-        critics, options = self.policy.critics, self.critic.options
+    def _largest_reward(self) -> float:
+        """``VecNormalize``'s clip, in raw units."""
+        normalizer = self._vec_normalize_env
+        if normalizer is None or not normalizer.norm_reward:
+            return np.inf
+        return float(normalizer.unnormalize_reward(np.array(normalizer.clip_reward, np.float64)))
+
+    def _count_new_steps(self, gradient_steps: int) -> float:
+        """The env steps that this ``train`` does the work for. Called by hand, it does that of ``gradient_steps``."""
+        since = self._trained_at if self._trained_at <= self.num_timesteps else 0
+        self._trained_at = self.num_timesteps
+        n_new = self.num_timesteps - max(since, self.learning_starts)
+        if n_new <= 0:
+            return gradient_steps
+        if "updates_per_step" in self.policy_kwargs.get("critic_kwargs", {}):
+            return n_new
+        return min(n_new, max(n_new / self.n_envs, gradient_steps * self.steps_per_gradient_step))
+
+    def _rows(self) -> ReplayRows:
+        assert self.replay_buffer is not None
+        rows = buffer_rows(self.replay_buffer)
+        if not rows.size:
+            raise ValueError("The replay buffer is empty, so there is nothing to train on")
+        return rows
+
+    def _train_critics(self, rows: ReplayRows, n_steps: float) -> None:
         self.policy.units.follow(self.env)
         self._share_gamma()
-        new_steps = min(self.num_timesteps - self._fitted_at, self.replay_buffer.size() * self.n_envs)
-        self._fitted_at = self.num_timesteps
-        self._owed += (new_steps if new_steps > 0 else gradient_steps) * options.updates_per_step
-        size = options.batch_size or BATCH
-        while self._owed > 0:
-            self._owed -= size
-            if (done := self.critic.n_updates) >= self._check_at:
-                parts, targets = self._backed_up(CHECK_BATCHES * size)
-                for critic in critics:
-                    critic.scales.follow(parts, targets, len(targets))
-                self._check_at = self.critic.n_updates + min(done, CHECK_EVERY * options.updates_per_step)
-            parts, targets = self._backed_up(size)
-            span = np.clip(MEMORY_SHARE * done / options.updates_per_step, MIN_MEMORY, MAX_MEMORY) * options.updates_per_step
-            for critic in critics:
-                report = critic.scales.regress(parts, targets, span)
+        schedule = self.trainer.schedule
+        task = replace(self._task(), largest_reward=self._largest_reward())
+        report = schedule.train(rows, task, n_steps)
+        if report is not None:
             log_report(self.logger, report, self.critic.n_updates)
-
-    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        state_dicts, tensors = super()._get_torch_save_params()
-        return [name for name in state_dicts if name not in ("critic.optimizer", "policy.optimizer")], tensors
+            self.logger.record("critic/n_steps", schedule.trace(task).length)

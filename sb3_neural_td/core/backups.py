@@ -64,12 +64,22 @@ class Backup(ABC):
         return self.q_values(scores) + self.bonus(scores)
 
     def targets(
-        self, scores: np.ndarray, rewards: np.ndarray, discounts: np.ndarray, bound: ValueBound, gamma: float
+        self,
+        scores: np.ndarray,
+        rewards: np.ndarray,
+        discounts: np.ndarray,
+        bound: ValueBound,
+        gamma: float,
+        mean_rewards: np.ndarray | None = None,
     ) -> np.ndarray:
-        """r + discount × V(s'), within ``bound``. The bound first observes the rewards, with the bonus counted as one."""
-        rewards = rewards + discounts * self.bonus(scores)
-        bound.observe(rewards)
-        return rewards + discounts * self.q_values(scores).clip(*bound.limits(gamma))
+        """
+        r + discount × V(s'), within ``bound``. The bound first observes the rewards, with the bonus counted as one.
+
+        :param mean_rewards: Where ``rewards`` are sums over several steps, the mean of each row's steps
+        """
+        bonus = discounts * self.bonus(scores)
+        bound.observe((rewards if mean_rewards is None else mean_rewards) + bonus)
+        return rewards + bonus + discounts * self.q_values(scores).clip(*bound.limits(gamma))
 
 
 class Sampled(Backup):

@@ -3,6 +3,7 @@
 import torch as th
 from torch import nn
 
+from sb3_neural_td.core.deep import DeepNetwork
 from sb3_neural_td.core.minibatch import TorchNetwork
 from sb3_neural_td.core.network import Network, WideNetwork
 from sb3_neural_td.core.options import Options
@@ -17,13 +18,14 @@ PERIOD = 64
 
 
 def make_network(
-    options: Options, n_inputs: int, n_active: int, extractors: tuple[nn.Module, ...], generator: th.Generator
+    options: Options, n_inputs: int, n_active: int, n_choices: int, extractors: tuple[nn.Module, ...], generator: th.Generator
 ) -> Network:
     """
     Draw the network that ``options.network`` names. Its output starts at 0.
 
     :param n_inputs: d, image features included
     :param n_active: How many inputs are not zeros of a one-hot code
+    :param n_choices: The number of Discrete actions, whose one-hot code comes last, or 0
     """
     n_weights = options.width * (n_inputs + options.width * (options.depth - 1))
     if n_weights > MAX_WEIGHTS:
@@ -31,6 +33,10 @@ def make_network(
             f"{n_inputs:,} inputs at width {options.width} and depth {options.depth} make {n_weights:,} weights; "
             f"the limit is {MAX_WEIGHTS:,}. Use a smaller width or a smaller space."
         )
+    if options.network == "deep":
+        hidden = [options.width] * options.depth
+        batch_size = options.batch_size or 1
+        return DeepNetwork(n_inputs - n_choices, hidden, n_choices, options.step_size, options.radius, batch_size, generator)
     layers, signs = _paired_layers(options, n_inputs, n_active, generator)
     if options.network == "wide":
         (weights,) = layers

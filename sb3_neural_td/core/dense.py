@@ -6,10 +6,9 @@ A ReLU network of several layers, compiled: its outputs, its gradients and its A
 is scaled to a root mean square of 1 before its ReLU.
 
 Rows go through 64 at a time, one in each lane of a vector. So the work arrays have one vector for each unit of the
-network, from the first input to the last output.
+network, from the first input to the last output. Columns of ``inputs`` beyond ``sizes[0]`` are not read.
 """
 
-import numba
 import numpy as np
 
 from sb3_neural_td.core.matmul import multiply
@@ -17,13 +16,23 @@ from sb3_neural_td.core.simd import LANES, compiled, load, splat, store, total, 
 
 #: Added to a layer's mean square before it is normalised
 NORM_EPSILON = 1e-6
-#: Adam's constants. The floor keeps its moments clear of subnormal numbers, which are a hundred times slower.
-MOMENTUM, SQUARES_MOMENTUM, ADAM_EPSILON, MOMENT_FLOOR = 0.9, 0.999, 1e-8, 1e-30
+#: Adam's constants in ``updates``
+MOMENTUM = 0.9
+SQUARES_MOMENTUM = 0.999
+ADAM_EPSILON = 1e-8
+#: Keeps Adam's moments clear of subnormal numbers, which are many times slower
+MOMENT_FLOOR = 1e-30
 
-_inlined = numba.njit(inline="always")
+
+@compiled
+def _n_units(sizes: np.ndarray, n_layers: int) -> int:
+    count = 0
+    for layer in range(n_layers):
+        count += sizes[layer]
+    return count
 
 
-@_inlined
+@compiled
 def _layer(weights: np.ndarray, sizes: np.ndarray, layer: int) -> tuple[np.ndarray, np.ndarray]:
     """Views of a layer's matrix and biases."""
     start = 0
@@ -33,17 +42,17 @@ def _layer(weights: np.ndarray, sizes: np.ndarray, layer: int) -> tuple[np.ndarr
     return weights[start:middle].reshape(sizes[layer + 1], sizes[layer]), weights[middle : middle + sizes[layer + 1]]
 
 
-@_inlined
+@compiled
 def _units(work: np.ndarray, sizes: np.ndarray, layer: int) -> np.ndarray:
     """The vectors of one layer of units. Layer 0 is the inputs."""
-    start = sizes[:layer].sum()
+    start = _n_units(sizes, layer)
     return work[start : start + sizes[layer]]
 
 
 @compiled
 def _transpose(out: np.ndarray, rows: np.ndarray) -> None:
-    """Put up to 64 rows into the lanes of ``out``, and zeros into the lanes that are left."""
-    for unit in range(rows.shape[1]):
+    """Put the first ``len(out)`` columns of up to 64 rows into the lanes of ``out``, and zeros into the other lanes."""
+    for unit in range(len(out)):
         if len(rows) < LANES:
             store(out, unit, splat(0))
         for lane in range(len(rows)):
@@ -58,10 +67,9 @@ def _forward(
     The outputs at up to 64 rows, as (outputs, 64).
 
     :param active: Receives each unit's value
-    :param summed: Receives each hidden unit's value before its ReLU. Its vector i, which belongs to no hidden unit if
-        counted from the end, receives the factor that normalised hidden layer i.
+    :param summed: Receives each unit's weighted sum, and after the last unit the factor that normalised each hidden layer
     """
-    _transpose(active, rows)
+    _transpose(_units(active, sizes, 0), rows)
     n_layers = len(sizes) - 1
     for layer in range(n_layers):
         matrix, biases = _layer(weights, sizes, layer)
@@ -74,7 +82,7 @@ def _forward(
             squares = squares + z * z
         if layer == n_layers - 1:
             break
-        gains = summed[sizes.sum() + layer :]
+        gains = summed[_n_units(sizes, len(sizes)) + layer :]
         store(gains, 0, squares)
         for lane in range(LANES):
             mean_square = gains[0, lane] / np.float32(len(sums))
@@ -93,7 +101,7 @@ def _backward(weights: np.ndarray, sizes: np.ndarray, normalised: bool, summed: 
     for layer in range(len(sizes) - 2, 0, -1):
         own, sums = _units(slopes, sizes, layer), _units(summed, sizes, layer)
         multiply(own, _layer(weights, sizes, layer)[0].T, _units(slopes, sizes, layer + 1))
-        gain = load(summed, sizes.sum() + layer - 1)
+        gain = load(summed, _n_units(sizes, len(sizes)) + layer - 1)
         along = splat(0)
         for unit in range(len(own)):
             z = load(sums, unit)
@@ -108,7 +116,7 @@ def _backward(weights: np.ndarray, sizes: np.ndarray, normalised: bool, summed: 
 
 @compiled
 def _add_gradient(gradient: np.ndarray, sizes: np.ndarray, active: np.ndarray, slopes: np.ndarray, spare: np.ndarray) -> None:
-    """Add the gradient in the weights, summed over the lanes. ``spare`` needs 64 vectors more than the largest layer."""
+    """Add the gradient in the weights, summed over the lanes."""
     by_row, products = spare[:LANES], spare[LANES:]
     for layer in range(len(sizes) - 1):
         matrix, biases = _layer(gradient, sizes, layer)
@@ -125,10 +133,16 @@ def _add_gradient(gradient: np.ndarray, sizes: np.ndarray, active: np.ndarray, s
             biases[unit] += total(load(errors, unit))
 
 
-@_inlined
+@compiled
 def _work(sizes: np.ndarray) -> np.ndarray:
     """A vector for each unit, then one for each layer."""
-    return vectors(sizes.sum() + len(sizes))
+    return vectors(_n_units(sizes, len(sizes)) + len(sizes))
+
+
+@compiled
+def _spare(sizes: np.ndarray) -> np.ndarray:
+    """Room for 64 rows, and for the units of any layer but the inputs."""
+    return vectors(LANES + _n_units(sizes, len(sizes)) - sizes[0])
 
 
 @compiled
@@ -172,7 +186,7 @@ def weight_gradient(
 ) -> None:
     """Write the gradient of a loss whose slopes in the (n, outputs) outputs are ``errors``."""
     active, summed, slopes = _work(sizes), _work(sizes), _work(sizes)
-    spare = vectors(LANES + sizes[1:].max())
+    spare = _spare(sizes)
     gradient[:] = 0
     for first in range(0, len(inputs), LANES):
         _forward(weights, sizes, normalised, inputs[first : first + LANES], active, summed)
@@ -182,25 +196,41 @@ def weight_gradient(
 
 
 @compiled
-def _adam(live: np.ndarray, gradient: np.ndarray, moments: np.ndarray, n_steps: float, step_size: float) -> None:
-    """One step of Adam (Kingma and Ba 2015), which also sets ``gradient`` back to 0."""
-    length = np.float32(step_size / (1 - MOMENTUM**n_steps))
-    unbias = np.float32(1 / (1 - SQUARES_MOMENTUM**n_steps))
-    means, squares, floor = moments[0], moments[1], np.float32(MOMENT_FLOOR)
-    for i in range(len(live)):
+def adam(
+    weights: np.ndarray,
+    gradient: np.ndarray,
+    means: np.ndarray,
+    squares: np.ndarray,
+    n_steps: float,
+    step_size: float,
+    momentum: float,
+    squares_momentum: float,
+    epsilon: float,
+) -> None:
+    """Step number ``n_steps`` of Adam (Kingma and Ba 2015), in place. It also sets ``gradient`` back to 0."""
+    length = np.float32(step_size / (1 - momentum**n_steps))
+    unbias = np.float32(1 / (1 - squares_momentum**n_steps))
+    floor = np.float32(MOMENT_FLOOR)
+    for i in range(len(weights)):
         slope = gradient[i]
         gradient[i] = 0
-        means[i] += np.float32(1 - MOMENTUM) * (slope - means[i]) + floor
-        squares[i] = abs(squares[i] + np.float32(1 - SQUARES_MOMENTUM) * (slope * slope - squares[i])) + floor
-        live[i] -= length * means[i] / (np.sqrt(squares[i] * unbias) + np.float32(ADAM_EPSILON))
+        means[i] += np.float32(1 - momentum) * (slope - means[i]) + floor
+        squares[i] = abs(squares[i] + np.float32(1 - squares_momentum) * (slope * slope - squares[i])) + floor
+        weights[i] -= length * means[i] / (np.sqrt(squares[i] * unbias) + np.float32(epsilon))
 
 
-@numba.njit(fastmath={"reassoc", "contract"})
+@compiled
 def _distance(first: np.ndarray, second: np.ndarray) -> float:
-    squares = np.float32(0)
-    for i in range(len(first)):
-        squares += (first[i] - second[i]) * (first[i] - second[i])
-    return np.sqrt(squares)
+    whole = len(first) - len(first) % LANES
+    ends, starts = first[:whole].reshape(-1, LANES), second[:whole].reshape(-1, LANES)
+    squares = splat(0)
+    for row in range(len(ends)):
+        offset = load(ends, row) - load(starts, row)
+        squares = squares + offset * offset
+    rest = 0.0
+    for i in range(whole, len(first)):
+        rest += (first[i] - second[i]) ** 2
+    return np.sqrt(total(squares) + rest)
 
 
 @compiled
@@ -236,13 +266,10 @@ def updates(
     inputs: np.ndarray,
     choices: np.ndarray,
     targets: np.ndarray,
-    extra: np.ndarray,
-    extra_weight: float,
     batch_size: int,
     step_size: float,
     radius: float,
     rate: float,
-    errors: np.ndarray,
 ) -> int:
     """
     For each batch of consecutive rows: an Adam step on half the mean squared error, the projection and the average.
@@ -252,11 +279,10 @@ def updates(
     :param n_steps: Adam's steps so far
     :param readouts: (k, outputs). The value of row i is ``readouts[choices[i]]`` times its outputs.
     :param rate: The share of the way that the average moves to the live weights after each batch
-    :param errors: Receives each row's value minus its target, from before its step
     :return: How many batches ended outside a ball
     """
     active, summed, slopes = _work(sizes), _work(sizes), _work(sizes)
-    spare = vectors(LANES + sizes[1:].max())
+    spare = _spare(sizes)
     output_slopes = _units(slopes, sizes, len(sizes) - 1)
     gradient = np.zeros_like(live)
     n_bound = 0
@@ -271,15 +297,11 @@ def updates(
                 error = -targets[first + lane]
                 for unit in range(len(readout)):
                     error += readout[unit] * found[unit, lane]
-                errors[first + lane] = error
                 for unit in range(len(readout)):
                     output_slopes[unit, lane] = readout[unit] * error / np.float32(stop - start)
-                for i in range(extra.shape[1]):
-                    unit = len(readout) + i
-                    output_slopes[unit, lane] = np.float32(extra_weight / (stop - start)) * (found[unit, lane] - extra[first + lane, i])
             _backward(live, sizes, True, summed, slopes)
             _add_gradient(gradient, sizes, active, slopes, spare)
         n_steps += 1
-        _adam(live, gradient, moments, n_steps, step_size)
+        adam(live, gradient, moments[0], moments[1], n_steps, step_size, MOMENTUM, SQUARES_MOMENTUM, ADAM_EPSILON)
         n_bound += _project_and_average(live, initial, average, sizes, radius, rate)
     return n_bound

@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.base import BaseContext
+from numba.core.cpu import CPUContext
 from numba.core.typing import Signature
 
 from sb3_neural_td.core.simd import LANES, compiled, intrinsic
@@ -26,7 +26,7 @@ _INT = ir.IntType(32)
 def _tile(n_rows: int) -> Callable[[np.ndarray, np.ndarray, np.ndarray, int], None]:
     """A compiled function that writes ``n_rows`` rows of ``left @ right`` into ``out``, from a given row on."""
 
-    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> None:
+    def generate(context: CPUContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> None:
         arrays = [context.make_array(kind)(context, builder, arg) for kind, arg in zip(signature.args[:3], args, strict=False)]
         features = context.codegen().magic_tuple()[2]
         vector = ir.VectorType(ir.FloatType(), LANES if "+avx512f" in features else NARROW_TILE)

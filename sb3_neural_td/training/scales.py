@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_neural_td.core.learner import Learner, Report, rms, units_of
+from sb3_neural_td.core.learner import Learner, rms, units_of
 from sb3_neural_td.core.network import ValueUnits
 from sb3_neural_td.core.problem import Problem
 from sb3_neural_td.encoding.encoder import Encoder
@@ -14,8 +14,6 @@ GROWN = 2
 SHRUNK = 8
 #: A value scale shrinks by at most this factor at a time, which keeps the weights near their start
 SLOWEST_SHRINK = 2
-#: ``regress`` measures its errors on one row in so many
-ERROR_SHARE = 8
 
 
 class Scales:
@@ -63,26 +61,37 @@ class Scales:
         scale = max(units.scale, rms(values - units.shift), self.learner.units.scale / SLOWEST_SHRINK)
         self.learner.change_units(inputs, values, ValueUnits(units.shift, scale), inputs_moved)
 
-    def regress(self, parts: list[np.ndarray], targets: np.ndarray, span: float) -> Report:
+    def follow_replay(self, parts: list[np.ndarray], targets: np.ndarray) -> None:
+        """Take the first scales, or ``follow``, from a sample of a replay buffer."""
+        if self.learner.n_updates:
+            self.follow(parts, targets, len(targets))
+        else:
+            self.encoder.fit(parts)
+            self.learner.set_units(units_of(targets))
+
+    def make_room(self, parts: list[np.ndarray], targets: np.ndarray) -> None:
+        """See that the value scale suits the targets that are about to be learned."""
+        if self.outgrown(targets):
+            self.follow(parts, targets, len(targets))
+
+    def regress(self, parts: list[np.ndarray], targets: np.ndarray, span: float) -> float:
         """
         Make one update a row toward given targets, for a schedule that makes its own.
 
         :param span: The average of the weights spans the ``averaging`` share of this many updates
+        :return: The share of projections that found the weights outside a ball
         """
-        learner = self.learner
-        if learner.n_updates == 0:
-            self.encoder.fit(parts)
-            learner.set_units(units_of(targets))
-        elif self.outgrown(targets):
-            self.follow(parts, targets, len(targets))
+        self.make_room(parts, targets)
         rows = np.arange(len(targets))
         problem = Problem.regression(self.encoder.encode(parts), targets)
-        learner.set_targets(problem, rows)
+        self.learner.set_targets(problem, rows)
+        return self.learner.learn(problem, rows, min(self.learner.n_updates, span))
+
+    def errors(self, parts: list[np.ndarray], targets: np.ndarray) -> tuple[float, float]:
+        """The ``td_error`` and ``explained_variance`` of a report, for given targets."""
+        problem = Problem.regression(self.encoder.encode(parts), targets)
         problem.returns = targets
-        few = rows[: max(len(rows) // ERROR_SHARE, ERROR_SHARE)]
-        errors = learner.errors(problem, few, targets[few])
-        bound_fraction = learner.learn(problem, rows, min(learner.n_updates, span))
-        return Report(len(rows), *errors, learner.network.distance(), bound_fraction)
+        return self.learner.errors(problem, np.arange(len(targets)), targets)
 
 
 def _far_apart(old: ValueUnits, new: ValueUnits) -> bool:

@@ -1,0 +1,189 @@
+"""The default actor of SAC, TD3 and DDPG, and the compiled way to run and train a plain one."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
+from stable_baselines3.sac import policies as sac
+from stable_baselines3.td3 import policies as td3
+from torch import nn
+
+from sb3_neural_td.algorithms.adam import descend
+from sb3_neural_td.core import dense
+from sb3_neural_td.core.deep import normalised_relu
+from sb3_neural_td.defaults import REPLAY
+from sb3_neural_td.encoding.arrays import Tree
+from sb3_neural_td.encoding.spaces import arrange, count_numbers, is_image, subspaces
+from sb3_neural_td.encoding.standard import as_floats, slide, write_standardised
+from sb3_neural_td.encoding.statistics import CLIP, robust_moments
+
+#: The clip of an extractor that has no statistics yet
+NO_CLIP = 1e30
+
+
+class NormalizedReLU(nn.Module):
+    """An ``activation_fn`` that scales a layer to a root mean square of 1, and then applies the ReLU."""
+
+    def forward(self, sums: th.Tensor) -> th.Tensor:
+        return normalised_relu(sums)
+
+
+class StandardFeatures(BaseFeaturesExtractor):
+    """
+    Flattens a Box or a Dict of them, and standardises it with statistics that are saved with the policy.
+
+    It changes nothing until ``follow`` is first called.
+    """
+
+    mean: th.Tensor
+    spread: th.Tensor
+    clip: th.Tensor
+    #: The sum of the actor's first weights when it was built
+    fresh_sum: th.Tensor
+
+    def __init__(self, observation_space: spaces.Space) -> None:
+        super().__init__(observation_space, count_numbers(subspaces(observation_space)))
+        self.register_buffer("mean", th.zeros(self.features_dim, dtype=th.float64))
+        self.register_buffer("spread", th.ones(self.features_dim, dtype=th.float64))
+        self.register_buffer("clip", th.tensor(NO_CLIP))
+        self.register_buffer("fresh_sum", th.zeros(()))
+
+    @staticmethod
+    def suits(observation_space: spaces.Space) -> bool:
+        parts = subspaces(observation_space)
+        return all(
+            isinstance(part, spaces.Box | spaces.MultiBinary) and not is_image(part) and not is_image_space(part)
+            for part in parts
+        )
+
+    @property
+    def has_statistics(self) -> bool:
+        return self.clip.item() < NO_CLIP / 2
+
+    def forward(self, observations: th.Tensor | Mapping[str, th.Tensor]) -> th.Tensor:
+        flat = th.cat([part.reshape(part.shape[0], -1) for part in arrange(self._observation_space, observations)], 1)
+        standard = (flat - self.mean) / th.where(self.spread > 0, self.spread, th.inf)
+        return standard.float().clamp(-self.clip, self.clip)
+
+    def mark_fresh(self, actor: nn.Module) -> None:
+        self.fresh_sum.copy_(_first_sum(actor))
+
+    def follow(self, observations: Tree, actor: nn.Module) -> None:
+        """Move the statistics toward those of a sample. An actor that was trained on raw inputs, as by cloning, keeps them."""
+        if self.has_statistics or th.isclose(self.fresh_sum, _first_sum(actor)):
+            sample = flatten(self._observation_space, observations).astype(np.float64)
+            slide(self.mean, self.spread, robust_moments(sample), REPLAY.slide if self.has_statistics else 1.0)
+            self.clip.fill_(CLIP)
+
+
+def _first_sum(actor: nn.Module) -> th.Tensor:
+    return next(actor.parameters()).detach().abs().sum()
+
+
+def flatten(space: spaces.Space, observations: Tree) -> np.ndarray:
+    """A batch of arrays as (n, numbers)."""
+    parts = [part.reshape(len(part), -1) for part in arrange(space, observations)]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
+
+
+class CompiledActor:
+    """
+    An SB3 actor of plain layers, run and differentiated by the compiled kernel. ``of`` makes one.
+
+    The weights stay the module's, and its own optimizer still takes the steps.
+
+    :param groups: The layers in order. The last group holds all the heads, whose outputs are joined.
+    """
+
+    def __init__(self, actor: sac.Actor | td3.Actor, groups: list[list[nn.Linear]], normalised: bool) -> None:
+        self.actor = actor
+        self.normalised = normalised
+        self.sizes = np.array([groups[0][0].in_features, *(sum(layer.out_features for layer in group) for group in groups)])
+        self.parameters = [getattr(layer, name) for group in groups for name in ("weight", "bias") for layer in group]
+        self.views = [weights.detach().numpy().reshape(-1) for weights in self.parameters]
+        ends = np.cumsum([0, *map(len, self.views)])
+        #: Where each of the parameters is among the kernel's flat weights
+        self.places = [slice(start, stop) for start, stop in pairwise(ends.tolist())]
+        self.layout = _layout(actor)
+
+    @classmethod
+    def of(cls, actor: nn.Module) -> "CompiledActor | None":
+        """None if the actor has any part, hook or setting that the kernel would miss."""
+        if type(actor) is sac.Actor and not actor.use_sde:
+            body, heads = list(actor.latent_pi.children()), [actor.mu, actor.log_std]
+        elif type(actor) is td3.Actor and type(actor.mu[-1]) is nn.Tanh:
+            body, heads = list(actor.mu[:-2]), [actor.mu[-2]]
+        else:
+            return None
+        layers, activations = body[::2], {type(module) for module in body[1::2]}
+        plain = (
+            type(actor.features_extractor) in (FlattenExtractor, StandardFeatures)
+            and StandardFeatures.suits(actor.observation_space)
+            and len(body) % 2 == 0
+            and activations in ({nn.ReLU}, {NormalizedReLU}, set())
+            and all(type(layer) is nn.Linear and layer.bias is not None for layer in layers + heads)
+            and all(map(_is_plain, actor.parameters()))
+            and not any(_is_altered(module) for module in actor.modules())
+        )
+        groups = [*([layer] for layer in layers), heads]
+        return cls(actor, groups, NormalizedReLU in activations) if plain else None  # type: ignore[arg-type]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy must view the weights of the actor's copy."""
+        return CompiledActor.of, (self.actor,)
+
+    def is_current(self, actor: nn.Module) -> bool:
+        """Whether the actor is still as it was when this was made."""
+        return _layout(actor) == self.layout
+
+    def features(self, observations: Tree) -> np.ndarray:
+        """The first layer's inputs, for arrays of observations as the actor sees them."""
+        flat = flatten(self.actor.observation_space, observations)
+        extractor = self.actor.features_extractor
+        if not (isinstance(extractor, StandardFeatures) and extractor.has_statistics):
+            return np.ascontiguousarray(flat, np.float32)
+        features = np.empty(flat.shape, np.float32)
+        write_standardised(features, 0, as_floats(flat), extractor.mean.numpy(), extractor.spread.numpy())
+        return features
+
+    def _weights(self) -> np.ndarray:
+        return np.concatenate(self.views)
+
+    def heads(self, features: np.ndarray) -> np.ndarray:
+        """The last layer's outputs, before any tanh."""
+        return dense.outputs(self._weights(), self.sizes, self.normalised, features)
+
+    def descend(self, features: np.ndarray, slopes: np.ndarray) -> None:
+        """Take the optimizer's step on the mean of a loss that has these ``slopes`` in the ``heads``."""
+        weights = self._weights()
+        gradient = np.empty_like(weights)
+        errors = (slopes / len(slopes)).astype(np.float32)
+        dense.weight_gradient(gradient, weights, self.sizes, self.normalised, features, errors)
+        descend(self.actor.optimizer, self.parameters, [gradient[place] for place in self.places])
+
+
+def _is_plain(weights: th.Tensor) -> bool:
+    return weights.is_cpu and weights.dtype == th.float32 and weights.is_contiguous() and weights.requires_grad
+
+
+def _is_altered(module: nn.Module) -> bool:
+    """Whether a module has hooks, hooks on its weights' gradients, or a ``forward`` of its own."""
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or "forward" in vars(module):
+        return True
+    return any(weights._backward_hooks for weights in module._parameters.values() if weights is not None)
+
+
+def _layout(module: nn.Module) -> list[object]:
+    """What ``CompiledActor.of`` looks at and a script may change in mid-run. It is quick to list."""
+    found: list[object] = [id(module), _is_altered(module)]
+    for weights in module._parameters.values():
+        if weights is not None:
+            found += [weights.data_ptr(), weights.requires_grad]
+    for child in module._modules.values():
+        if child is not None:
+            found += _layout(child)
+    return found

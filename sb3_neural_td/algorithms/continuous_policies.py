@@ -1,0 +1,80 @@
+"""The policies of SAC, TD3 and DDPG: SB3's actors beside Neural TD critics."""
+
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
+from stable_baselines3.sac import policies as sac
+from stable_baselines3.td3 import policies as td3
+
+from sb3_neural_td.algorithms.actors import StandardFeatures
+from sb3_neural_td.algorithms.off_policy import ReplayPolicy
+from sb3_neural_td.defaults import Use
+
+
+class ActorMixin(ReplayPolicy):
+    """Replaces the critics and the target networks of a ``SACPolicy`` or a ``TD3Policy``."""
+
+    actor: sac.Actor | td3.Actor
+    action_space: spaces.Box
+    critic_kwargs: dict[str, Any]  # the stock policy's, for its own critics
+
+    def _build(self, lr_schedule: Schedule) -> None:
+        """The class that this is mixed with builds its networks first, so that a user's own actor and optimizer stay."""
+        self.refuse_own("make_critic", sac.SACPolicy if isinstance(self, sac.SACPolicy) else td3.TD3Policy)
+        super()._build(lr_schedule)  # type: ignore[misc]
+        for name in ("critic", "critic_target", "actor_target"):
+            self._modules.pop(name, None)
+        fuse(self.actor.optimizer)
+        if isinstance(self.actor.features_extractor, StandardFeatures):
+            self.actor.features_extractor.mark_fresh(self.actor)
+        self.build_critics()
+
+    def _plan_critics(self) -> tuple[Use, int | None]:
+        return "sac" if isinstance(self, sac.SACPolicy) else "td3", self.critic_kwargs["n_critics"]
+
+    def q_values(self, obs: PyTorchObs, actions: th.Tensor, n_critics: int | None = None) -> th.Tensor:
+        """Shape (n, critics), in the algorithm's units: observations as the actor sees them, and actions in [-1, 1]."""
+        low = actions.new_tensor(self.action_space.low).flatten()
+        high = actions.new_tensor(self.action_space.high).flatten()
+        raw = self.units.raw(obs)
+        env_actions = low + (actions + 1) / 2 * (high - low)
+        return th.stack([critic(raw, env_actions) for critic in self.critics[:n_critics]], 1) / self.units.reward_scale
+
+    def set_training_mode(self, mode: bool) -> None:
+        if mode != self.actor.training:
+            self.actor.set_training_mode(mode)
+        self.training = mode
+
+
+def fuse(optimizer: th.optim.Optimizer) -> None:
+    """Let plain Adam run fused, which makes the same steps in less time."""
+    if type(optimizer) is th.optim.Adam:
+        for group in optimizer.param_groups:
+            if group["foreach"] is None and group["fused"] is None and not group["differentiable"]:
+                group["fused"] = True
+
+
+class NeuralTDSACPolicy(ActorMixin, sac.SACPolicy):  # type: ignore[misc]
+    """SAC's "MlpPolicy" with Neural TD critics."""
+
+
+class NeuralTDSACCnnPolicy(ActorMixin, sac.CnnPolicy):  # type: ignore[misc]
+    """SAC's "CnnPolicy" with Neural TD critics."""
+
+
+class NeuralTDSACMultiInputPolicy(ActorMixin, sac.MultiInputPolicy):  # type: ignore[misc]
+    """SAC's "MultiInputPolicy" with Neural TD critics."""
+
+
+class NeuralTDTD3Policy(ActorMixin, td3.TD3Policy):  # type: ignore[misc]
+    """TD3's and DDPG's "MlpPolicy" with Neural TD critics."""
+
+
+class NeuralTDTD3CnnPolicy(ActorMixin, td3.CnnPolicy):  # type: ignore[misc]
+    """TD3's and DDPG's "CnnPolicy" with Neural TD critics."""
+
+
+class NeuralTDTD3MultiInputPolicy(ActorMixin, td3.MultiInputPolicy):  # type: ignore[misc]
+    """TD3's and DDPG's "MultiInputPolicy" with Neural TD critics."""

@@ -1,0 +1,188 @@
+"""Learning from a replay buffer: draw rows, back them up with the averaged weights, and make one update a row."""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch as th
+
+from sb3_neural_td.core.backups import Backup
+from sb3_neural_td.core.learner import Report
+from sb3_neural_td.core.options import Options
+from sb3_neural_td.defaults import REPLAY
+from sb3_neural_td.encoding.arrays import Tree, check_finite
+from sb3_neural_td.training.replay_rows import Batch, Follows, ReplayRows, Trace
+from sb3_neural_td.training.scales import Scales
+
+#: The most rows that are backed up at a time, and in a check of the scales
+LARGEST_BLOCK = 4096
+SMALLEST_BLOCK = 256
+#: Such a check takes so many blocks
+CHECK_BLOCKS = 8
+#: A reward is a glitch if it is so many times larger than all but so many of those stored
+GLITCH_FACTOR = 100
+GLITCH_COUNT = 2
+
+
+@dataclass(frozen=True)
+class Task:
+    """
+    What the critics are to learn from a buffer.
+
+    :param parts: Gives the arrays of a batch's (s, a), as ``Encoder`` takes them
+    :param score: Gives the critics' scores of the candidate actions at some s', and their backup
+    :param n_steps: The length of the traces, or None to let the data decide
+    :param largest_reward: Each step's reward is cut to ± this
+    :param follows: As for ``Trace``. It makes a trace of any length right, whoever made the data.
+    """
+
+    parts: Callable[[Batch], list[np.ndarray]]
+    score: Callable[[Tree], tuple[np.ndarray, Backup]]
+    gamma: float
+    n_steps: int | None = None
+    largest_reward: float = np.inf
+    follows: Follows | None = None
+
+
+class Replay:
+    """The schedule of some critics that learn side by side from the same targets. Nothing of it needs saving."""
+
+    def __init__(self, critics: Sequence[Scales]) -> None:
+        self.critics = list(critics)
+        self.learner = critics[0].learner
+        self.encoder = critics[0].encoder
+        options = self.learner.options
+        self.updates_per_step = options.updates_per_step
+        self.block = _block_size(options)
+        self.report: Report | None = None
+        self.owed = 0.0
+        #: The count of updates at which the scales and the traces are next looked at
+        self.check_at = 0.0
+        self.checked_at = 0
+        self.chosen_length = 1.0
+        self.glitch = np.inf
+        self.n_actor_draws = 0
+
+    def pace(self, rows: ReplayRows) -> float:
+        """
+        The share of the usual work to do. It is small while the buffer holds far less than the critics once learned from.
+
+        After a resume without the buffer, the usual work on the first few rows would overwrite all that they do not show.
+        """
+        wanted = min(self.encoder.n_rows_fitted, rows.capacity, REPLAY.refill)
+        return min(rows.size / max(wanted, 1), 1.0) ** 2
+
+    def actor_rng(self) -> np.random.Generator:
+        """A generator for an actor's rows, which differs at each call."""
+        self.n_actor_draws += 1
+        return np.random.default_rng([self.learner.seed, self.learner.n_updates, self.n_actor_draws])
+
+    def is_check_due(self) -> bool:
+        """Whether the next block begins with a look at the scales and the traces. Loading weights can set the count back."""
+        return not self.checked_at <= self.learner.n_updates < self.check_at
+
+    def trace(self, task: Task) -> Trace:
+        return Trace(task.n_steps or self.chosen_length, task.gamma, min(task.largest_reward, self.glitch), task.follows)
+
+    def train(self, rows: ReplayRows, task: Task, n_steps: float) -> Report | None:
+        """Do the work owed for ``n_steps`` env steps, in whole blocks. Return the report of the latest check."""
+        owed = self.owed + n_steps * self.updates_per_step * self.pace(rows)
+        while owed > 0:
+            rng = self.learner.rng()
+            if self.is_check_due():
+                self._check(rows, task, rng)
+                self.report = self._measure_and_regress(*self._backed_up(rows, task, self.block, rng))
+            else:
+                self._regress(*self._backed_up(rows, task, self.block, rng))
+            owed -= self.block
+        self.owed = owed
+        return self.report
+
+    def regress(self, parts: list[np.ndarray], targets: np.ndarray) -> Report:
+        """Make one update a row toward the caller's own targets."""
+        if self.is_check_due():
+            self._plan_check()
+            self._follow(parts, targets, len(targets))
+        return self._measure_and_regress(parts, targets)
+
+    def _backed_up(
+        self, rows: ReplayRows, task: Task, n: int, rng: np.random.Generator
+    ) -> tuple[list[np.ndarray], np.ndarray]:
+        batch = rows.draw(n, rng, self.trace(task))
+        check_finite(batch.rewards, "A sample of the replay buffer's rewards")
+        parts = task.parts(batch)
+        scores, backup = task.score(batch.next_observations)
+        check_finite(scores[0], "The values at a sample of the replay buffer's next observations")
+        targets = backup.targets(scores, batch.rewards, batch.discounts, self.learner.bound, task.gamma, batch.mean_rewards)
+        return parts, targets
+
+    def _check(self, rows: ReplayRows, task: Task, rng: np.random.Generator) -> None:
+        self._plan_check()
+        self.chosen_length = _trace_length(rows, task)
+        self.glitch = _glitch_size(rows.stored_rewards())
+        if self.pace(rows) == 1 or not self.learner.n_updates:
+            self._follow(*self._backed_up(rows, task, min(CHECK_BLOCKS * self.block, LARGEST_BLOCK), rng), rows.size)
+
+    def _follow(self, parts: list[np.ndarray], targets: np.ndarray, n_stored: int) -> None:
+        """Bring the scales up to date, and note how many rows the critics have had to learn from."""
+        most_stored = n_stored if self.learner.n_updates == 0 else max(n_stored, self.encoder.n_rows_fitted)
+        for critic in self.critics:
+            critic.follow_replay(parts, targets)
+            critic.encoder.n_fitted.fill_(most_stored)
+
+    def _plan_check(self) -> None:
+        """Checks come often at first, and then at a fixed interval."""
+        done = self.learner.n_updates
+        self.checked_at = done
+        self.check_at = done + np.clip(done / 2, 1, REPLAY.check_every * self.updates_per_step)
+
+    def _measure_and_regress(self, parts: list[np.ndarray], targets: np.ndarray) -> Report:
+        errors = self.critics[0].errors(parts, targets)
+        bound_fraction = self._regress(parts, targets)
+        return Report(len(targets), *errors, self.learner.network.distance(), bound_fraction)
+
+    def _regress(self, parts: list[np.ndarray], targets: np.ndarray) -> float:
+        """Each critic is on its own here, so threads change no result. Return the first one's ``bound_fraction``."""
+        steps = np.clip(REPLAY.memory_share * self.learner.n_updates / self.updates_per_step, *REPLAY.memory_limits)
+        span = float(steps * self.updates_per_step)
+        first, *twins = self.critics
+        if not twins or th.get_num_threads() == 1 or self.learner.options.network == "torch":
+            for twin in twins:
+                twin.regress(parts, targets, span)
+            return first.regress(parts, targets, span)
+        with ThreadPoolExecutor(min(len(twins), th.get_num_threads() - 1)) as pool:
+            pending = [pool.submit(twin.regress, parts, targets, span) for twin in twins]
+            bound_fraction = first.regress(parts, targets, span)
+        for each in pending:
+            each.result()
+        return bound_fraction
+
+
+def _trace_length(rows: ReplayRows, task: Task) -> float:
+    """
+    One-step targets are right whoever made the data. Longer ones follow the logged actions, but lean less on the critic.
+
+    The critic errs most where terminations make the values steep, so that is where they are worth their bias.
+    """
+    if task.follows is not None:
+        return REPLAY.longest_trace
+    return 1 + (REPLAY.longest_trace - 1) * rows.terminated_share(REPLAY.trace_memory)
+
+
+def _block_size(options: Options) -> int:
+    """Whole batches. Torch's are costly, so it backs up each on its own."""
+    batch_size = options.batch_size or 1
+    if options.network == "torch":
+        return batch_size
+    wanted = min(REPLAY.block_steps * options.updates_per_step, LARGEST_BLOCK)
+    return batch_size * math.ceil(max(wanted, SMALLEST_BLOCK) / batch_size)
+
+
+def _glitch_size(rewards: np.ndarray) -> float:
+    """The size beyond which a reward is cut, until enough like it have come to show that it is real."""
+    sizes = np.abs(rewards[np.isfinite(rewards) & (rewards != 0)], dtype=np.float64)
+    if len(sizes) <= GLITCH_COUNT:
+        return np.inf
+    return GLITCH_FACTOR * float(np.partition(sizes, -1 - GLITCH_COUNT)[-1 - GLITCH_COUNT])
