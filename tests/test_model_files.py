@@ -25,11 +25,9 @@ SMALL = {"buffer_size": 100}
 
 
 def change_defaults(monkeypatch):
-    """Another network for every critic, and another actor for new off-policy models."""
+    """Another network for every critic. The default actor of SAC and TD3 already differs from that of format 2."""
     rule = defaults.Rule({"network": "torch", "width": 6, "fourier_features": 0, "radius": 7})
     monkeypatch.setattr(defaults, "DEFAULTS", (*defaults.DEFAULTS, rule))
-    for algorithm in (SAC, TD3):
-        monkeypatch.setattr(algorithm, "_default_policy_kwargs", lambda _: {"net_arch": [5]})
 
 
 def by_load(algorithm, path):
@@ -148,7 +146,7 @@ def test_only_a_new_model_takes_the_default_actor(tmp_path, monkeypatch):
     stock = sb3.SAC("MlpPolicy", "Pendulum-v1", **SMALL)
     stock.save(tmp_path / "stock")
     with monkeypatch.context() as patch:
-        change_defaults(patch)
+        patch.setattr(SAC, "_default_policy_kwargs", lambda _: {"net_arch": [5]})
         new = SAC("MlpPolicy", "Pendulum-v1", policy_kwargs={"n_critics": 1}, **SMALL)
         new.save(tmp_path / "new")
         assert new.actor.net_arch == [5] and "net_arch" not in new.policy_kwargs
@@ -159,6 +157,20 @@ def test_only_a_new_model_takes_the_default_actor(tmp_path, monkeypatch):
         assert same(new.actor.state_dict(), stock.actor.state_dict()) and same(new.critic.state_dict(), critic)
     assert SAC.load(tmp_path / "new", policy_kwargs=given).actor.net_arch == [5]
     assert by_rebuilding(SAC, tmp_path / "new.zip").actor.net_arch == [5]
+
+
+@needs_numpy_2
+def test_a_running_model_takes_older_parameters_and_newer_ones_again():
+    narrow = {"critic_kwargs": {"width": 16}}
+    model = SAC("MlpPolicy", "Pendulum-v1", learning_starts=20, policy_kwargs=narrow, seed=0, **SMALL).learn(30)
+    newer = copy.deepcopy(model.get_parameters())
+    model.set_parameters(FIXTURES / "format_2_sac.zip")
+    assert_predicts(model.policy, "sac")
+    before = model.critic.predict(EXPECTED["observations"], EXPECTED["actions"])
+    model.learn(10, reset_num_timesteps=False)
+    assert (model.critic.predict(EXPECTED["observations"], EXPECTED["actions"]) != before).all()
+    model.set_parameters(newer)
+    assert same(model.policy.state_dict(), newer["policy"])
 
 
 def test_options_given_at_loading_win_and_a_misfit_changes_nothing(tmp_path):

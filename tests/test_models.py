@@ -26,10 +26,15 @@ def action_space(algorithm):
     return spaces.Discrete(3) if algorithm is DQN else UNIT
 
 
+def step_size(algorithm):
+    """Not the default, and fit for the algorithm's network."""
+    return 2e-3 if algorithm in (DQN, SAC, TD3, DDPG) else 0.7
+
+
 def make(algorithm, env=None, **policy_kwargs):
     kwargs = {"buffer_size": 1000, "learning_starts": 20} if algorithm in (DQN, SAC, TD3, DDPG) else {"n_steps": 32}
     env = env or VecNormalize(guess(action_space=action_space(algorithm)))
-    policy_kwargs |= {"net_arch": [8], "critic_kwargs": {"width": 64, "step_size": 0.7}}
+    policy_kwargs |= {"net_arch": [8], "critic_kwargs": {"width": 64, "step_size": step_size(algorithm)}}
     return algorithm("MlpPolicy", env, learning_rate=lambda left: 1e-3 * left, policy_kwargs=policy_kwargs, seed=0, **kwargs)
 
 
@@ -52,7 +57,7 @@ def test_save_load_and_resume(algorithm, tmp_path):
         assert policy.units.raw(np.zeros(1)) == pytest.approx(model.env.obs_rms.mean)
     resumed = algorithm.load(tmp_path / "model", model.env, gamma=0.5).learn(128, reset_num_timesteps=False)
     assert resumed.critic.n_updates > model.critic.n_updates
-    assert (resumed.critic.gamma, resumed.critic.learner.network.step_size) == (0.5, 0.7)  # not the actor's schedule
+    assert (resumed.critic.gamma, resumed.critic.learner.network.step_size) == (0.5, step_size(algorithm))
 
 
 @pytest.mark.parametrize("algorithm", [PPO, DQN, SAC])

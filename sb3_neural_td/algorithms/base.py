@@ -149,7 +149,9 @@ class NeuralTDAlgorithm(BaseAlgorithm):
         """Where the script is silent, stock models and older ones have stock's actor and new ones have ours. Take theirs."""
 
         def fits(policy: WithCritic) -> bool:
-            return all(name in state and state[name].shape == shape for name, shape in policy.actor_shapes().items())
+            shapes = policy.actor_shapes()
+            modules = {name.partition(".")[0] for name in shapes}
+            return shapes == {name: entry.shape for name, entry in state.items() if name.partition(".")[0] in modules}
 
         if fits(self.policy):
             return

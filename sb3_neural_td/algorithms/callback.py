@@ -5,11 +5,9 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from sb3_neural_td.acting.policies import refuse_recurrent
-from sb3_neural_td.algorithms.feeder import CriticFeeder, Step, log_report
+from sb3_neural_td.algorithms.feeder import CriticFeeder, Step
 from sb3_neural_td.algorithms.policies import ActorCriticMixin, uncompiled
 from sb3_neural_td.algorithms.rollout import CriticBuffer, link
-
-__all__ = ["NeuralTDCallback", "log_report"]
 
 
 class NeuralTDCallback(BaseCallback):

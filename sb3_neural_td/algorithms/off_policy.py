@@ -100,6 +100,10 @@ class OffPolicyMixin(NeuralTDAlgorithm, OffPolicyAlgorithm):
             self._trainer = ReplayTrainer.of(self.policy.critics)
         return self._trainer
 
+    def _link_critics(self) -> None:
+        super()._link_critics()
+        self._trainer = None  # it holds the networks that the critics had before
+
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_trainer"]
 
