@@ -43,6 +43,7 @@ from sb3_neural_td.storage.migrations import upgrade_critic_file, upgrade_critic
 from sb3_neural_td.training.fixed import Fit
 from sb3_neural_td.training.rows import Rows, check_rows, tabulate
 from sb3_neural_td.training.samples import Samples, too_large
+from sb3_neural_td.training.screening import screen
 from sb3_neural_td.training.sliding import scales_of
 from sb3_neural_td.training.stream import Stream
 
@@ -178,14 +179,12 @@ class NeuralTDCritic(nn.Module):
         if rows.discounts.min() == 1:
             raise ValueError("gamma = 1 needs episodes that end, but terminated is false in every row")
         encoder = copy.deepcopy(self.encoder)  # until the table is made, a refusal or Ctrl-C changes nothing
-        encoder.fit(rows.parts)
+        encoder.fit(rows.parts, screen(rows, encoder, np.ones(encoder.n_observed, bool)))
         sampled = self.learner.network.fits_on_samples or too_large(rows, encoder)
         samples = Samples(rows, encoder) if sampled else None
         problem = samples.outline() if samples else tabulate(rows, encoder)
         self.stream = Stream(self.scales)
         self.encoder.load_state_dict(encoder.state_dict())
-        self.learner.bound.reset()
-        self.learner.bound.observe(rows.rewards)
         return Fit(self.learner, problem, samples).run()
 
     def update(self, data: Transitions, backup: str = "policy", temperature: float = 1.0) -> Report:

@@ -37,15 +37,24 @@ class ValueBound(nn.Module):
     def reset(self) -> None:
         self.extremes.zero_()
 
+    def fade(self, factor: float) -> None:
+        """Narrow the range, so that rewards that are not observed again are forgotten."""
+        self.extremes.mul_(factor)
+
     def observe(self, rewards: np.ndarray) -> None:
         """Widen the range to hold these rewards."""
         low, high = self.reward_range
         self.extremes.copy_(th.from_numpy(np.array([min(low, float(rewards.min())), max(high, float(rewards.max()))])))
 
-    def limits(self, gamma: float) -> tuple[float, float]:
-        """The lowest and the highest possible value."""
+    def limits(self, gamma: float, bonus: float = 0.0) -> tuple[float, float]:
+        """
+        The lowest and the highest possible value.
+
+        :param bonus: The most that a step adds to its reward, if the rewards were observed without it
+        """
         horizon = 1 / (1 - gamma) if gamma < 1 else math.inf
         low, high = self.reward_range
+        high += bonus
         return low * horizon if low else 0.0, high * horizon if high else 0.0
 
 

@@ -147,6 +147,7 @@ class DeepNetwork(Network):
 
     def live_targets(self, problem: Problem, rows: np.ndarray, beta: float) -> np.ndarray:
         scores = self.outputs(problem.inputs, problem.next_rows[rows].ravel(), self.live).reshape(len(rows), -1)
+        scores = scores.clip(*problem.live_limits)
         return (
             problem.targets[rows] + problem.live_discounts[rows] * backups(scores, problem.probabilities[rows], beta)
         ).astype(np.float32)

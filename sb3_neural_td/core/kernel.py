@@ -75,13 +75,17 @@ def _fused_step(
     previous, row, next_row = rows
     z = next_z = moved = squares = splat(0)
     for i in range(values.shape[1]):
-        centre, mean, x = load(initial, base + i), load(average, base + i), splat(values[row, i])
+        centre = load(initial, base + i)
+        mean = load(average, base + i)
+        x = splat(values[row, i])
         offset = splat(shrink) * (load(live, base + i) - centre + splat(values[previous, i]) * gain)
         w = centre + offset
         store(live, base + i, w)
         store(average, base + i, mean + splat(rate) * (w - mean))
-        z, next_z = z + x * w, next_z + splat(values[next_row, i]) * w
-        moved, squares = moved + x * offset, squares + offset * offset
+        z = z + x * w
+        next_z = next_z + splat(values[next_row, i]) * w
+        moved = moved + x * offset
+        squares = squares + offset * offset
     return z, next_z, moved, squares
 
 
@@ -102,12 +106,17 @@ def _fused_turn(
     """``_fused_step`` for all the blocks. Returns Q(x), ‖W - W(0)‖², ∇Q · (W - W(0)) and ‖∇Q‖² / ‖x‖²."""
     q = next_q = distances = alongs = slopes = splat(0)
     for block in range(len(signs)):
-        gain, sign, base = splat(move) * load(gradient, block), load(signs, block), block * values.shape[1]
+        gain = splat(move) * load(gradient, block)
+        sign = load(signs, block)
+        base = block * values.shape[1]
         z, next_z, moved, squares = _fused_step(live, initial, average, base, values, rows, gain, shrink, rate)
         gate = where_positive(z, sign)
         store(gradient, block, gate)
-        q, next_q = q + gate * z, next_q + where_positive(next_z, sign) * next_z
-        distances, alongs, slopes = distances + squares, alongs + gate * moved, slopes + gate * gate
+        q = q + gate * z
+        next_q = next_q + where_positive(next_z, sign) * next_z
+        distances = distances + squares
+        alongs = alongs + gate * moved
+        slopes = slopes + gate * gate
     store(next_sums, 0, next_q)
     return total(q), total(distances), total(alongs), total(slopes)
 
@@ -117,7 +126,8 @@ def _project_and_average(
     live: np.ndarray, initial: np.ndarray, average: np.ndarray, base: int, d: int, shrink: float, rate: float
 ) -> None:
     for at in range(base, base + d):
-        w, mean = load(live, at), load(average, at)
+        w = load(live, at)
+        mean = load(average, at)
         if shrink < 1:
             w = load(initial, at) + splat(shrink) * (w - load(initial, at))
             store(live, at, w)
@@ -180,11 +190,13 @@ def outputs(weights: np.ndarray, signs: np.ndarray, values: np.ndarray, columns:
 @compiled
 def choice_outputs(weights: np.ndarray, signs: np.ndarray, values: np.ndarray, columns: np.ndarray, k: int) -> np.ndarray:
     """(n, k) ``outputs`` of each row with its last one-hot input moved on by 0 to k - 1. The rest is summed only once."""
-    d, sums = len(weights) // len(signs), _vectors(k)
+    d = len(weights) // len(signs)
+    sums = _vectors(k)
     result = np.empty((len(values), k), np.float32)
     for row in range(len(values)):
         for block in range(len(signs)):
-            first, size = block * d + columns[row, -1], splat(values[row, -1])
+            first = block * d + columns[row, -1]
+            size = splat(values[row, -1])
             shared = _activations(weights, block * d, values, columns, row) - size * load(weights, first)
             for choice in range(k):
                 _add_output(sums, choice, block, load(signs, block), shared + size * load(weights, first + choice))
@@ -200,7 +212,8 @@ def backup(scores: np.ndarray, probabilities: np.ndarray, beta: float) -> float:
 
     Their expectation if ``probabilities`` is not empty, else their maximum for β = inf, else log Σ exp(β Q) / β.
     """
-    best, summed = scores[0], 0.0
+    best = scores[0]
+    summed = 0.0
     if len(probabilities):
         for k in range(len(scores)):
             summed += probabilities[k] * scores[k]
@@ -240,6 +253,8 @@ def td_updates(
     step_size: float,
     radius: float,
     largest: float,
+    lowest_next: float,
+    highest_next: float,
     period: int,
     rates: np.ndarray,
 ) -> int:
@@ -252,16 +267,23 @@ def td_updates(
 
     :param largest: A bound on |Q| inside the ball. Outputs are cut there, so that too long a step cannot overflow
         between two projections.
+    :param lowest_next: The outputs at ``next_rows`` are also cut here, and at ``highest_next``
     :param period: Project and average after every so many updates, and after the last. 1 is Algorithm 1.
     :param rates: For each projection, the share of the way that the average moves to the live weights
     :return: How many projections found the weights outside the ball
     """
-    blocks, d = len(signs), len(live) // len(signs)
+    blocks = len(signs)
+    d = len(live) // blocks
     gradient = _vectors(blocks)  # row j of ∇Q is gradient[j] times x
     next_sums = _vectors(next_rows.shape[1])
     scores = np.zeros(next_rows.shape[1], np.float32)
-    previous, move, shrink = order[0], 0.0, 1.0
-    due, n_projections, n_bound, countdown = False, 0, 0, period
+    # The update that is still to be finished: its row, η δ, and whether it is followed by a projection and by how much
+    previous = order[0]
+    move = 0.0
+    due = False
+    shrink = 1.0
+    countdown = period
+    n_projections = n_bound = 0
     # Algorithm 1 to the letter projects and averages on every turn, so one pass that does everything is faster.
     fused = period == 1 and columns.shape[1] == 0 and values.shape[1] == d and next_rows.shape[1] == 1
 
@@ -280,7 +302,8 @@ def td_updates(
             sums = splat(0)
             distance = along = slope = 0.0
             for block in range(blocks):
-                base, sign = block * d, load(signs, block)
+                base = block * d
+                sign = load(signs, block)
                 z = _step(live, base, values, columns, previous, splat(move) * load(gradient, block), row)
                 if due:
                     _project_and_average(live, initial, average, base, d, shrink, rates[n_projections])
@@ -301,9 +324,11 @@ def td_updates(
         target = rewards[row]
         if n_next:
             for k in range(n_next):
-                scores[k] = min(max(total(load(next_sums, k)), -largest), largest)
+                score = min(max(total(load(next_sums, k)), -largest), largest)
+                scores[k] = min(max(score, lowest_next), highest_next)
             target += np.float32(discounts[row] * (scores[0] if n_next == 1 else backup(scores, probabilities[row], beta)))
-        previous, move = row, step_size * (target - min(max(q, -largest), largest))
+        previous = row
+        move = step_size * (target - min(max(q, -largest), largest))
 
         due = measure and t < len(order)
         if due:

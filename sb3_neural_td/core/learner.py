@@ -1,8 +1,11 @@
 """The one learner: it keeps a network in standard units and trains it toward λ-returns."""
 
+import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean
 
 import numpy as np
 import torch as th
@@ -24,6 +27,11 @@ ROUNDING = 1e-6
 FLAT = 0.01
 #: After a change of units, the network is refitted with at most so many updates a row
 MAX_REFITS = 50
+#: Without a maximum, errors do not add up, and cutting those at the bound would bias the values there. So such backups
+#: are cut only this share of the bound's range beyond it.
+MARGIN = 0.25
+#: Under a maximum, the live weights score the next states once in so many updates
+HELD_FOR = 1024
 
 
 @dataclass(frozen=True)
@@ -36,7 +44,8 @@ class Report:
     :param explained_variance: The share of the λ-returns' variance that the values explain, at the same moment
     :param distance: ‖W̄ - W(0)‖, to be compared with the radius
     :param bound_fraction: The share of projections that found the weights outside the ball
-    :param converged: Whether ``fit`` stopped on its test and not on its limit; None for ``update``
+    :param converged: Whether ``fit`` met its test, with values that are neither diverged nor wrongly constant. None for
+        ``update``.
     """
 
     n_updates: int
@@ -100,28 +109,65 @@ class Learner(nn.Module):
     def choice_values(self, inputs: Inputs, k: int) -> np.ndarray:
         return self.units.values(self.network.choice_outputs(inputs, k))
 
+    def limits(self, problem: Problem) -> tuple[float, float]:
+        """The range to which values are cut before they are backed up."""
+        gamma = float(problem.discounts.max())
+        if problem.maximises:
+            return self.bound.limits(gamma, bonus=math.log(problem.next_rows.shape[1]) / problem.beta)
+        low, high = self.bound.limits(gamma)
+        margin = MARGIN * (high - low)
+        return low - margin, high + margin
+
+    def _bounded_values(self, problem: Problem) -> Callable[[np.ndarray], np.ndarray]:
+        low, high = self.limits(problem)
+        return lambda rows: self.values(problem.inputs, rows).clip(low, high)
+
     def compute_returns(self, problem: Problem, rows: np.ndarray, td_lambda: float) -> np.ndarray:
         """Renew the λ-returns of ``rows`` (oldest first) with the averaged network; return their one-step targets."""
-        return _renew_returns(problem, rows, td_lambda, lambda at: self.values(problem.inputs, at))
+        return _renew_returns(problem, rows, td_lambda, self._bounded_values(problem))
 
-    def one_step_targets(self, problem: Problem, rows: np.ndarray) -> np.ndarray:
+    def one_step_targets(self, problem: Problem, rows: np.ndarray, bounded: bool = True) -> np.ndarray:
         """r + γ V(s') by the averaged network."""
-        return _back_up(problem, rows, lambda at: self.values(problem.inputs, at))[0]
+        values = self._bounded_values(problem) if bounded else partial(self.values, problem.inputs)
+        return _back_up(problem, rows, values)[0]
 
     def set_targets(self, problem: Problem, rows: np.ndarray) -> None:
         """Aim ``rows`` at their λ-returns. Those with no successor, and all at λ = 0, bootstrap from the live weights."""
         shift, scale = self.units
+        low, high = self.limits(problem)
+        problem.live_limits = (low - shift) / scale, (high - shift) / scale
         for part in _chunks(rows):
             live = (problem.successors[part] < 0) | (self.options.td_lambda == 0)
             discounts = problem.discounts[part] * live
             known = np.where(live, problem.rewards[part], problem.returns[part])
+            if problem.maximises:
+                known += discounts * problem.bonuses[part]
             problem.targets[part] = (known - (1 - discounts) * shift) / scale
             problem.live_discounts[part] = discounts
 
     def learn(self, problem: Problem, order: np.ndarray, span: float) -> float:
         """Train on the rows in ``order``, averaging over a share of the last ``span`` updates."""
         self.work.fill_(self.n_updates + len(order))
-        return self.network.learn(problem, order, problem.beta * self.units.scale, self.options.averaging * span)
+        horizon = self.options.averaging * span
+        if problem.maximises:
+            return self._learn_double_q(problem, order, horizon)
+        return self.network.learn(problem, order, math.inf, horizon)
+
+    def _learn_double_q(self, problem: Problem, order: np.ndarray, horizon: float) -> float:
+        """
+        A maximum over the live weights would add their noise to every value. So they only score the candidate that the
+        averaged weights preferred. And they do so ahead of each batch, so that a row does not chase its own target.
+        """
+        network = self.network
+        held = copy.copy(problem)
+        held.targets = np.empty_like(problem.targets)
+        held.live_discounts = np.zeros(len(problem.targets), np.float32)
+        bound_fractions = []
+        for rows in np.array_split(order, max(len(order) // HELD_FOR, 1)):
+            scores = network.outputs_with(network.live, problem.inputs, problem.preferred_rows[rows])
+            held.targets[rows] = problem.targets[rows] + problem.live_discounts[rows] * scores.clip(*problem.live_limits)
+            bound_fractions.append(network.learn(held, rows, math.inf, horizon))
+        return fmean(bound_fractions)
 
     def stream_span(self, n_updates: int) -> float:
         """A bounded span, so that the average keeps up with a changing policy."""
@@ -137,8 +183,9 @@ class Learner(nn.Module):
         self.network.reset()
         self.work.zero_()
         rewards = problem.rewards[rows]
-        ending = np.sum(1 - problem.discounts[rows])
-        constant = float(rewards.sum() / ending) if ending else 0.0
+        self.bound.reset()
+        self.bound.observe(rewards)
+        constant = best_constant(rewards, problem.discounts[rows])
         returns = _observed_returns(problem, rows, constant)
         if optimistic and returns.std() < -FLAT * constant and _mostly_equal(rewards):
             returns = _observed_returns(problem, rows, 0.0)
@@ -173,6 +220,18 @@ def units_of(values: np.ndarray) -> ValueUnits:
     return ValueUnits(mean, max(float(values.std()), ROUNDING * abs(mean), SMALLEST_SCALE))
 
 
+def observed_units(problem: Problem, rows: np.ndarray) -> ValueUnits:
+    """The units that ``start`` would take from these rows. The problem is not changed."""
+    constant = best_constant(problem.rewards[rows], problem.discounts[rows])
+    return units_of(_observed_returns(replace(problem), rows, constant))
+
+
+def best_constant(rewards: np.ndarray, discounts: np.ndarray) -> float:
+    """The one value for all states at which the mean TD error is 0."""
+    ending = np.sum(1 - discounts)
+    return float(rewards.sum() / ending) if ending else 0.0
+
+
 def rms(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))
 
@@ -195,6 +254,9 @@ def _renew_returns(
     newest_first = []
     for part in reversed(_chunks(rows)):
         one_step, scores = _back_up(problem, part, values)
+        if problem.maximises:
+            problem.preferred_rows[part] = problem.next_rows[part, scores.argmax(1)]
+            problem.bonuses[part] = problem.backup(part).bonus(scores[None])
         following = scores[:, 0].copy()
         linked = problem.successors[part] >= 0
         if scores.shape[1] > 1 and linked.any():

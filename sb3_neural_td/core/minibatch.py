@@ -114,8 +114,7 @@ class TorchNetwork(Network):
 
     def choice_outputs(self, inputs: Inputs, k: int) -> np.ndarray:
         rows = np.repeat(np.arange(len(inputs.values)), k)
-        frames = inputs.frames[rows] if inputs.images else None
-        choices = inputs._replace(values=inputs.values[rows], columns=inputs.columns[rows], frames=frames)
+        choices = inputs.take(rows)
         choices.columns[:, -1] += np.arange(len(rows)) % k
         return self.outputs(choices, np.arange(len(rows))).reshape(-1, k)
 
@@ -133,9 +132,12 @@ class TorchNetwork(Network):
         :param shares: The rows' weights in that mean, equal by default
         :return: Whether a ball bound
         """
-        targets, bootstraps = problem.targets[rows], np.flatnonzero(problem.live_discounts[rows])
-        if len(live_rows := rows[bootstraps]):
-            scores = self.outputs(problem.inputs, problem.next_rows[live_rows].ravel(), self.live).reshape(len(live_rows), -1)
+        targets = problem.targets[rows]
+        bootstraps = np.flatnonzero(problem.live_discounts[rows])
+        live_rows = rows[bootstraps]
+        if len(live_rows):
+            scores = self.outputs(problem.inputs, problem.next_rows[live_rows].ravel(), self.live)
+            scores = scores.clip(*problem.live_limits).reshape(len(live_rows), -1)
             targets[bootstraps] += problem.live_discounts[live_rows] * backups(scores, problem.probabilities[live_rows], beta)
         with th.enable_grad():
             weights = self.live.detach().requires_grad_()

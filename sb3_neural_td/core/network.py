@@ -72,11 +72,20 @@ class Network(nn.Module, ABC):
     @abstractmethod
     def learn(self, problem: Problem, order: np.ndarray, beta: float, horizon: float) -> float:
         """
-        Make one TD update for each row in ``order``.
+        Make one TD update for each row in ``order``, toward the targets that ``Problem`` describes.
 
         :param horizon: About how many updates the average remembers
         :return: The share of projections that found the weights outside a ball
         """
+
+    def outputs_with(self, weights: th.Tensor, inputs: Inputs, rows: np.ndarray) -> np.ndarray:
+        """``outputs`` with other weights in the place of the averaged ones."""
+        average = self.average
+        self.average = weights
+        try:
+            return self.outputs(inputs, rows)
+        finally:
+            self.average = average
 
     def round_size(self, n_rows: int) -> int:
         """The updates in one round of ``fit`` on so many rows."""
@@ -101,7 +110,7 @@ class Network(nn.Module, ABC):
         for part, centre in zip(self.balls(weights), self.balls(self.initial), strict=True):
             distance = float(th.dist(part, centre))
             if distance > self.radius:
-                part.lerp_(centre, 1 - self.radius / distance)
+                th.lerp(centre, part, self.radius / distance, out=part)
                 bound = True
         return bound
 
@@ -177,7 +186,7 @@ class WideNetwork(Network):
         live, initial, average, signs = (tensor.cpu() for tensor in (self.live, self.initial, self.average, self.signs))
         arrays: tuple[np.ndarray, ...] = (live.numpy(), initial.numpy(), average.numpy(), signs.numpy(), *problem.inputs[:2])
         arrays += (problem.targets, problem.live_discounts, problem.next_rows, problem.probabilities)
-        settings = (self.step_size, self.radius, max(self.largest, largest), self.period)
+        settings = (self.step_size, self.radius, max(self.largest, largest), *problem.live_limits, self.period)
         order = order.astype(np.int32, copy=False)
         size = self._rows_per_call(problem.inputs)
         n_bound = 0

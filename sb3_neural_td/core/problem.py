@@ -1,5 +1,6 @@
 """What the learner is given: a table of inputs, and transitions that point into it."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -29,6 +30,12 @@ class Inputs(NamedTuple):
     frames: Array = None
     pixel_scales: Array = None
 
+    def take(self, rows: np.ndarray) -> "Inputs":
+        """A copy of some rows, which shares the images."""
+        return self._replace(
+            values=self.values[rows], columns=self.columns[rows], frames=self.frames[rows] if self.images else None
+        )
+
 
 @dataclass
 class Problem:
@@ -54,16 +61,30 @@ class Problem:
     #: In the network's units, a row is trained toward ``targets + live_discounts * (backup of the live weights)``
     targets: np.ndarray = field(init=False)
     live_discounts: np.ndarray = field(init=False)
+    #: The live outputs are cut to this range before they are backed up
+    live_limits: tuple[float, float] = (-math.inf, math.inf)
+    #: Where the backup ``maximises``: (n,) the row of the candidate that the averaged weights prefer, and the bonus
+    preferred_rows: np.ndarray = field(init=False)
+    bonuses: np.ndarray = field(init=False)
 
     def __post_init__(self) -> None:
-        self.returns = np.zeros(len(self.rewards))
-        self.targets, self.live_discounts = np.zeros((2, len(self.rewards)), np.float32)
+        n = len(self.rewards)
+        self.returns = np.zeros(n)
+        self.targets = np.zeros(n, np.float32)
+        self.live_discounts = np.zeros(n, np.float32)
+        self.preferred_rows = self.next_rows[: n if self.maximises else 0, 0].copy()
+        self.bonuses = np.zeros(len(self.preferred_rows))
+
+    @property
+    def maximises(self) -> bool:
+        """Whether the backup is a hard or a soft maximum."""
+        return self.next_rows.shape[1] > 1 and self.probabilities.shape[1] == 0
 
     def backup(self, rows: np.ndarray) -> Backup:
         """How these rows are backed up. The kernel reads the same choice from ``probabilities`` and ``beta``."""
         if self.next_rows.shape[1] == 1:
             return Sampled()
-        if self.probabilities.shape[1]:
+        if not self.maximises:
             return Expectation(self.probabilities[rows])
         return Max() if self.beta == np.inf else LogSumExp(1 / self.beta)
 

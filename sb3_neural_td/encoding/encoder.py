@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from types import ModuleType
+from typing import ClassVar
 
 import numpy as np
 import torch as th
@@ -53,6 +54,8 @@ class Encoder(nn.Module):
     n_fitted: th.Tensor
     #: (2, channels of all images) as ``pixel_scales`` gives them
     pixels: th.Tensor
+    #: Whether ``fit`` heeds ``relevant``
+    can_leave_out: ClassVar[bool] = True
 
     def __init__(
         self, observation_space: spaces.Space, action_space: spaces.Space | None, n_waves: int, generator: th.Generator
@@ -120,6 +123,10 @@ class Encoder(nn.Module):
         """Which numbers of the observation are read."""
         return self.gains[: self.n_observed].cpu().numpy() != 0
 
+    def fingerprint(self) -> bytes:
+        """Changes whenever the scales of the numbers do."""
+        return b"".join(buffer.cpu().numpy().tobytes() for buffer in (self.mean, self.spread, self.gains))
+
     def image_spaces(self) -> list[spaces.Box]:
         """The space of each image, with its channels first."""
         return [channels_first_space(self.spaces[i]) for i in self.images]
@@ -166,9 +173,7 @@ class Encoder(nn.Module):
 
     def _standardised(self, numbers: Array, inputs: slice, own: Mapping[str, Array], xp: ModuleType) -> Array:
         """``numbers`` are in float64, so that a large offset does not swallow the signal."""
-        tails = own["tails"][:, inputs]
-        exporting = xp is th and (th.compiler.is_compiling() or th.jit.is_tracing())
-        z = standardise(numbers, own["mean"][inputs], own["spread"][inputs], tails if exporting or tails.any() else None, xp)
+        z = standardise(numbers, own["mean"][inputs], own["spread"][inputs], own["tails"][:, inputs], xp)
         return _cast(z, "float32") * self.unit
 
     def channels_first(self, parts: Sequence[Array]) -> tuple[Array, ...]:
@@ -247,7 +252,7 @@ class Encoder(nn.Module):
         self.mean.copy_(th.as_tensor(moments.mean))
         self.spread.copy_(th.as_tensor(moments.spread))
         self.tails.copy_(th.as_tensor(tails))
-        if len(self.whitening):
+        if len(self.whitening) and relevant.any():
             z = standardise(sample, *moments, tails)[:, : self.n_observed]
             whitening = np.zeros(self.whitening.shape)
             whitening[np.ix_(relevant, relevant)] = whitening_of(z[:, relevant])

@@ -43,6 +43,7 @@ class StandardEncoder(Encoder):
 
     offsets: th.Tensor
     constants: th.Tensor
+    can_leave_out = False
 
     def __init__(
         self, observation_space: spaces.Space, action_space: spaces.Space | None, n_waves: int, generator: th.Generator

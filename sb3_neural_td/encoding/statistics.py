@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
+import torch as th
 
 from sb3_neural_td.encoding.arrays import Array
 
@@ -14,9 +15,11 @@ USUAL = 0.99
 FAR = 5.0
 #: Tails are heavy if the standard deviation is ``HEAVY`` times the distance from the median that holds this share
 BULK = 0.9
-HEAVY = 2.0
+HEAVY = 4.0
 #: Differences below this share of a value's size are rounding error
 ROUNDING = 1e-12
+#: Numbers that are sorted at a time, which bounds the memory of the copies
+BLOCK = 2**18
 #: Standardised inputs are cut here
 CLIP = 10.0
 #: Added to the correlation matrix, so that whitening does not blow up directions that hold only noise
@@ -60,7 +63,9 @@ class Tails(NamedTuple):
 
 def robust_moments(sample: np.ndarray) -> Moments:
     """The mean and the spread without the outliers. Where there are none, these are NumPy's ``mean`` and ``std``."""
-    kept = inliers(_distances(sample, np.median(sample, axis=0)))
+    median, usual = _median_and_distance(sample, USUAL)
+    limit = np.maximum(FAR * usual, ROUNDING * np.abs(median))
+    kept = (sample >= median - limit) & (sample <= median + limit)
     if kept.all():
         mean, spread = sample.mean(0), sample.std(0)
     else:
@@ -70,20 +75,17 @@ def robust_moments(sample: np.ndarray) -> Moments:
 
 def inliers(distances: np.ndarray) -> np.ndarray:
     """Which distances from the median are not outliers. Only those above 0 are compared, so a rare flag is no outlier."""
-    (usual,) = _quantiles_above_zero(distances, USUAL)
-    return distances <= FAR * usual
+    return distances <= FAR * _quantile_above_zero(distances.T, USUAL)
 
 
 def bulk_of(sample: np.ndarray) -> Moments:
     """The median, and the median distance from it of the values that differ from it."""
-    median = np.median(sample, axis=0)
-    (distance,) = _quantiles_above_zero(_distances(sample, median), 0.5)
-    return Moments(median, distance)
+    return Moments(*_median_and_distance(sample, 0.5))
 
 
 def heavy_tails(sample: np.ndarray) -> Tails:
     """Find the inputs with heavy tails, such as prices or a sensor that often reports -9999."""
-    (bulk,) = _quantiles_above_zero(_distances(sample, np.median(sample, axis=0)), BULK)
+    _, bulk = _median_and_distance(sample, BULK)
     heavy = (bulk > 0) & (sample.std(0) > HEAVY * bulk)
     tails = Tails(*np.zeros((3, len(heavy))))
     if heavy.any():
@@ -102,7 +104,8 @@ def standardise(x: Array, mean: Array, spread: Array, tails: Array | None = None
     :param xp: ``numpy`` for arrays, ``torch`` for tensors
     """
     z = ((x - mean) / xp.where(spread > 0, spread, math.inf)).clip(-CLIP, CLIP)
-    if tails is None:
+    exporting = xp is th and (th.compiler.is_compiling() or th.jit.is_tracing())
+    if tails is None or not (exporting or tails.any()):
         return z
     centre, knee, weight = tails[0], tails[1], tails[2]
     scaled = (x - centre) / xp.where(knee > 0, knee, math.inf)
@@ -119,16 +122,24 @@ def whitening_of(z: np.ndarray) -> np.ndarray:
     return axes * gains @ axes.T
 
 
-def _distances(sample: np.ndarray, median: np.ndarray) -> np.ndarray:
-    distances = np.abs(sample - median)
-    distances[distances <= ROUNDING * np.abs(median)] = 0
-    return distances
+def _median_and_distance(sample: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
+    """Each input's median, and the distance from it that holds this share of the values that differ from it."""
+    medians, distances = np.empty((2, sample.shape[1]))
+    size = 1 + BLOCK // len(sample)
+    for first in range(0, sample.shape[1], size):
+        inputs = slice(first, first + size)
+        block = np.ascontiguousarray(sample[:, inputs].T)
+        median = np.median(block, axis=1, keepdims=True)
+        block = np.abs(block - median)
+        block[block <= ROUNDING * np.abs(median)] = 0
+        medians[inputs] = median[:, 0]
+        distances[inputs] = _quantile_above_zero(block, share)
+    return medians, distances
 
 
-def _quantiles_above_zero(distances: np.ndarray, *shares: float) -> list[np.ndarray]:
-    """For each share below 1, a quantile of each column's positive entries that is never the largest of several."""
-    n_rows, n_columns = distances.shape
-    ordered = np.sort(np.ascontiguousarray(distances.T), axis=1)
+def _quantile_above_zero(rows: np.ndarray, share: float) -> np.ndarray:
+    """A quantile of each row's positive entries. For a share below 1, it is never the largest of several."""
+    ordered = np.sort(rows, axis=1)
     n_positive = np.count_nonzero(ordered, axis=1).clip(min=1)
-    places = [n_rows - n_positive + (share * (n_positive - 1)).astype(int) for share in shares]
-    return [ordered[np.arange(n_columns), place] for place in places]
+    places = rows.shape[1] - n_positive + (share * (n_positive - 1)).astype(int)
+    return ordered[np.arange(len(rows)), places]

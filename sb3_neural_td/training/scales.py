@@ -28,19 +28,23 @@ class Scales:
         shift, scale = self.learner.units
         return rms(targets - shift) > OUTGROWN * scale
 
-    def follow(self, parts: list[np.ndarray], targets: np.ndarray, usual_size: int) -> bool:
+    def follow(
+        self, parts: list[np.ndarray], targets: np.ndarray, usual_size: int, relevant: np.ndarray | None = None
+    ) -> bool:
         """
         Take new scales from a sample if it has drifted from the present ones, keeping what was learned at its rows.
 
         A sample smaller than the one that gave the present scales, as just after loading, can only widen the value scale.
 
         :param usual_size: A sample of this size is always large enough
+        :param relevant: Which numbers of the observation to read from now on; by default, the same as before
         :return: Whether anything changed
         """
         old = self.learner.units
         new = units_of(targets)
+        relevant = self.encoder.relevant if relevant is None else relevant
         if len(targets) >= min(self.encoder.n_rows_fitted, usual_size):
-            inputs_moved = self.encoder.has_drifted(parts)
+            inputs_moved = not np.array_equal(relevant, self.encoder.relevant) or self.encoder.has_drifted(parts)
             values_moved = _far_apart(old, new)
             self.encoder.n_fitted.fill_(len(targets))
         else:
@@ -48,18 +52,19 @@ class Scales:
             values_moved = self.outgrown(targets)
             new = new._replace(scale=max(new.scale, old.scale))
         if values_moved or inputs_moved:
-            self._adopt(parts, new, inputs_moved)
+            self._adopt(parts, new, relevant if inputs_moved else None)
         return values_moved or inputs_moved
 
-    def _adopt(self, parts: list[np.ndarray], units: ValueUnits, inputs_moved: bool) -> None:
+    def _adopt(self, parts: list[np.ndarray], units: ValueUnits, relevant: np.ndarray | None) -> None:
+        """:param relevant: None keeps the scales of the inputs"""
         inputs = self.encoder.encode(parts)
         values = self.learner.values(inputs, np.arange(len(parts[0])))
-        if inputs_moved:
-            self.encoder.fit(parts, self.encoder.relevant)
+        if relevant is not None:
+            self.encoder.fit(parts, relevant)
             inputs = self.encoder.encode(parts)
         # The old values must fit the new units too.
         scale = max(units.scale, rms(values - units.shift), self.learner.units.scale / SLOWEST_SHRINK)
-        self.learner.change_units(inputs, values, ValueUnits(units.shift, scale), inputs_moved)
+        self.learner.change_units(inputs, values, ValueUnits(units.shift, scale), inputs_moved=relevant is not None)
 
     def follow_replay(self, parts: list[np.ndarray], targets: np.ndarray) -> None:
         """Take the first scales, or ``follow``, from a sample of a replay buffer."""
