@@ -99,7 +99,7 @@ def _held_out_error(rows: Rows, returns: np.ndarray, like: Encoder, relevant: np
     """Train a small network on the earlier rows, reading only some inputs, and score it on the later ones."""
     encoder = copy.deepcopy(like)
     encoder.fit(rows.parts, relevant)
-    network = make_network(TRIAL_OPTIONS, encoder.n_inputs, encoder.n_active, (), th.Generator().manual_seed(0))
+    network = make_network(TRIAL_OPTIONS, encoder.n_inputs, encoder.n_active, 0, (), th.Generator().manual_seed(0))
     learner = Learner(network, TRIAL_OPTIONS, seed=0)
     learner.set_units(units_of(returns))
     problem = Problem.regression(encoder.encode(rows.parts), returns)
