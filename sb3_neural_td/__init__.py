@@ -11,7 +11,7 @@ from sb3_neural_td.algorithms.policies import NeuralTDPolicy
 from sb3_neural_td.core.learner import Report
 from sb3_neural_td.critic import NeuralTDCritic
 from sb3_neural_td.data.transitions import Transitions
-from sb3_neural_td.evaluation import Comparison, Evaluation, compare, evaluate
+from sb3_neural_td.evaluation import Comparison, Evaluation, Measurement, NeuralTDEvalCallback, compare, evaluate
 from sb3_neural_td.trainer import ReplayTrainer
 
 __all__ = [
@@ -23,8 +23,10 @@ __all__ = [
     "TD3",
     "Comparison",
     "Evaluation",
+    "Measurement",
     "NeuralTDCallback",
     "NeuralTDCritic",
+    "NeuralTDEvalCallback",
     "NeuralTDPolicy",
     "ReplayTrainer",
     "Report",

@@ -14,8 +14,9 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor
 from torch import nn
 
-from sb3_neural_td.acting.normalization import trained_normalizer
-from sb3_neural_td.acting.policies import BatchPolicy, seeded
+from sb3_neural_td.acting.agent import trained_statistics
+from sb3_neural_td.acting.policies import BatchPolicy
+from sb3_neural_td.acting.seeding import seeded
 from sb3_neural_td.core.build import make_network
 from sb3_neural_td.core.deep import DeepNetwork
 from sb3_neural_td.core.learner import Learner, Report
@@ -276,7 +277,7 @@ class NeuralTDCritic(nn.Module):
         elif policy is None:
             raise ValueError("Advantages need V, so a Q critic needs the policy to average over: pass policy=")
         else:
-            normalizer = trained_normalizer(policy)
+            normalizer = trained_statistics(policy)
             normalize = normalizer.normalize_obs if normalizer else None
             actor = BatchPolicy(policy, self.observation_space, self.action_space, normalize=normalize)
             with seeded(self.learner.seed, policy):

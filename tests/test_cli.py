@@ -6,7 +6,7 @@ import zipfile
 import pytest
 from stable_baselines3 import A2C
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_neural_td import NeuralTDCritic, collect
 from sb3_neural_td.cli import main
@@ -44,6 +44,22 @@ def test_evaluate_prints_and_writes_what_the_function_returns(files, capsys):
     assert {file.name for file in (files / "plots").iterdir()} == {"convergence.png", "returns.png", "values.png"}
 
 
+def test_env_kwargs_and_wrappers(capsys):
+    """Three steps pay 0 each under Sutton and Barto's reward, and 2 once the wrapper has clipped that."""
+    stacked = VecFrameStack(make_vec_env("CartPole-v1"), 2)
+    A2C("MlpPolicy", stacked).save("stacked.zip")
+    command = (
+        "evaluate stacked.zip --env CartPole-v1 --n-episodes 9 --json --env-kwargs max_episode_steps:3 "
+        "sutton_barto_reward=true --wrapper gymnasium.wrappers.ClipReward min_reward=2 "
+        "--wrapper stable_baselines3.common.vec_env.VecFrameStack n_stack=2"
+    )
+    assert main(command.split()) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["episode_return"]["value"], result["episode_length"]["value"], result["n_episodes"]) == (6, 3, 9)
+    assert main(command.replace("min_reward=2", "max_reward=0.5").split()) == 0
+    assert json.loads(capsys.readouterr().out)["episode_return"]["value"] == 0
+
+
 def test_compare_from_logs(files, capsys):
     assert main("compare early.zip late --data logs.npz --vec-normalize statistics.pkl --plots ranks --seed 0".split()) == 0
     output = capsys.readouterr().out
@@ -59,7 +75,12 @@ def test_compare_from_logs(files, capsys):
         ("evaluate empty.zip --env CartPole-v1", "not a zip from an SB3 model"),
         ("evaluate late.zip --env Nope-v0", "Nope"),
         ("evaluate late.zip --env no_such_module:Nope-v0", "no_such_module"),
-        ("evaluate late.zip --env Pendulum-v1", "observation space"),
+        ("evaluate late.zip --env Pendulum-v1 --no-vec-normalize", "observation space"),
+        ("evaluate late.zip --env CartPole-v1", "statistics are missing"),
+        ("evaluate early.zip --env CartPole-v1 --env-kwargs wind=3", "wind"),
+        ("evaluate early.zip --env CartPole-v1 --env-kwargs wind", "NAME=VALUE"),
+        ("evaluate early.zip --env CartPole-v1 --wrapper TimeLimit", "full name of a class"),
+        ("evaluate early.zip --data logs.npz --env-kwargs a=1", "go with --env"),
         ("evaluate late.zip --env CartPole-v1 --gamma 2", "gamma must be"),
         ("evaluate late.zip --env CartPole-v1 --vec-normalize junk.zip", "not a saved VecNormalize"),
         ("evaluate late.zip --data statistics.pkl", "got VecNormalize"),

@@ -10,7 +10,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from sb3_contrib import MaskablePPO, RecurrentPPO
+from sb3_contrib import MaskablePPO
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormalize
 
@@ -148,7 +148,7 @@ def test_masks_are_passed_on(kind):
 
 def test_masks_are_never_silently_left_out():
     model = MaskablePPO("MlpPolicy", Masked())
-    for env in (Logged(), "CartPole-v1"):
+    for env in (Logged(), make("NextStep")[0], make("VecEnv")[0]):
         with pytest.raises(ValueError, match="the env has no action_masks method"):
             collect(model, env, 10)
     with pytest.raises(ValueError, match="takes action masks"):
@@ -191,12 +191,11 @@ def test_an_env_that_emits_nan_is_named(kind, what):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: collect(RecurrentPPO("MlpLstmPolicy", Logged()), Logged(), 9), "Recurrent policies are not supported"),
         (lambda: collect("model.zip", Logged(), 9), "policy must have SB3's predict"),
         (lambda: collect(lambda _: 2, Logged(), 9), "the policy's actions: row 0 holds 2"),
         (lambda: collect(lambda _: [np.nan], Logged(action_space=LINE), 9), "the policy's actions: row 0 holds nan"),
-        (lambda: collect(lambda _: 0, make("VecEnv", 2, action_space=PLANE)[0], 9), "gave 1 actions for 2 observations"),
-        (lambda: collect(sign, Logged, 9), "env must be a Gymnasium env"),
+        (lambda: collect(lambda _: 0, make("VecEnv", 3, action_space=PLANE)[0], 9), "the policy's actions has shape"),
+        (lambda: collect(sign, dict, 9), "env must be a Gymnasium env"),
         (lambda: collect(sign, Logged(), 0), "n_steps must be"),
         (lambda: collect(sign, Logged(), 2.5), "n_steps must be"),
         (lambda: collect(sign, Logged(), 9, seed=-1), "seed must be"),

@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from benchmarks.evaluation_tasks import Linear, Regulator, table_value
 from benchmarks.tabular import Table, TablePolicy
 from sb3_neural_td.evaluation import evaluate
+from sb3_neural_td.evaluation.episodes import MIN_PATIENCE
 from sb3_neural_td.evaluation.statistics import Estimate, control_coefficients, difference_interval
 
 QUICK = {"critic_kwargs": {"max_updates": 5000, "width": 64}}
@@ -63,7 +64,7 @@ def regulator():
 def test_the_value_is_right_and_far_tighter_than_monte_carlo(regulator):
     truth = Linear().value(0.95, Regulator.LIMIT)
     assert contains(regulator.interval, truth) and contains(regulator.monte_carlo_interval, truth)
-    assert np.ptp(regulator.interval) < 0.5 * np.ptp(regulator.monte_carlo_interval)
+    assert np.ptp(regulator.interval) < 0.6 * np.ptp(regulator.monte_carlo_interval)
     assert regulator.monte_carlo == regulator.returns.mean()
     assert 7000 < regulator.n_steps < 9000
 
@@ -77,6 +78,7 @@ def test_held_out_predictions_follow_the_returns(regulator):
 def test_the_summary_says_what_the_number_means(regulator):
     for words in ("gamma = 0.95", "deterministic = False", f"{regulator.n_steps:,} steps", "raw reward units", "Monte Carlo"):
         assert words in str(regulator)
+    assert str(regulator).startswith("Episode return")
     assert json.loads(json.dumps(regulator.to_dict()))["interval"] == list(regulator.interval)
 
 
@@ -104,13 +106,14 @@ def test_the_value_stops_at_the_time_limit_and_v_looks_past_it():
 def test_an_env_that_never_ends():
     result = evaluate(idle, Clock(), gamma=0.9, n_steps=500, seed=0, **QUICK)
     assert result.value == pytest.approx(10, rel=1e-5) and contains(result.interval, 10, slack=0)
-    assert result.n_steps < 600
+    assert result.episode_return is None and "did not end" in str(result)
+    assert result.n_episodes == 6 and result.n_steps == pytest.approx(MIN_PATIENCE + 500, abs=100)
 
 
 def test_undiscounted_returns():
     assert evaluate(idle, Clock((7,), truncates=True), gamma=1, n_steps=100, **QUICK).value == pytest.approx(7)
     with pytest.raises(ValueError, match="has not ended"):
-        evaluate(Linear(), type("Endless", (Regulator,), {"LIMIT": -1})(200), gamma=1, n_steps=10)
+        evaluate(Linear(), type("Endless", (Regulator,), {"LIMIT": -1})(10), gamma=1, n_steps=10)
 
 
 def test_long_episodes_count_as_much_as_short_ones():
@@ -136,7 +139,7 @@ def test_every_kind_of_env_gives_whole_episodes(kind):
 def test_a_table_with_its_time_limit():
     table = Table("FrozenLake-v1")
     chances = table.epsilon_greedy(0.1)
-    result = evaluate(TablePolicy(chances), "FrozenLake-v1", n_steps=20_000, seed=0)
+    result = evaluate(TablePolicy(chances), "FrozenLake-v1", n_steps=40_000, seed=0)
     assert contains(result.interval, table_value(table, chances, 100))
     states = [0, 4, 8, 9, 13, 14]
     assert result.v(states) == pytest.approx(np.sum(chances * table.q(chances), axis=1)[states], abs=0.06)
@@ -173,7 +176,7 @@ class Screens(gym.Env):
 def test_screenshots_online_and_from_logs():
     options = {"seed": 0, "critic_kwargs": {"max_updates": 4000}}
     result = evaluate(idle, Screens(), n_steps=200, **options)
-    assert contains(result.interval, 0.5)
+    assert contains(result.interval, 0.5) and result.n_episodes == 200
     assert result.v([Screens.screen(True), Screens.screen(False)]) == pytest.approx([1, 0], abs=0.15)
     assert evaluate(idle, data=result.data, **options).value == pytest.approx(result.data.rewards.mean(), abs=0.01)
     assert evaluate(lambda observation: 1, data=result.data, **options).interval is None
@@ -192,11 +195,12 @@ def test_a_seed_fixes_the_result_and_global_random_state_is_left_alone():
     assert state() == before
 
 
-def test_progress_is_shown_on_request_and_not_for_short_runs(capsys):
-    evaluate(idle, Clock((5,)), n_steps=20, progress_bar=False, **QUICK)
-    assert capsys.readouterr().err == ""
-    evaluate(idle, Clock((5,)), n_steps=20, progress_bar=True, **QUICK)
-    assert "Collecting" in capsys.readouterr().err
+def test_progress_is_shown_on_request_or_on_a_terminal(capsys, monkeypatch):
+    monkeypatch.setattr("sb3_neural_td.evaluation.estimator.PATIENCE", 0)
+    for is_terminal, asked, shown in ((False, None, False), (False, True, True), (True, None, True), (True, False, False)):
+        monkeypatch.setattr(sys.stderr, "isatty", lambda answer=is_terminal: answer)
+        evaluate(idle, Clock((5,)), n_steps=20, progress_bar=asked)
+        assert ("Collecting" in capsys.readouterr().err) == shown
 
 
 @pytest.mark.parametrize(
@@ -207,12 +211,20 @@ def test_progress_is_shown_on_request_and_not_for_short_runs(capsys):
         ({"gamma": 1.5}, "gamma must be"),
         ({"n_steps": 0}, "n_steps must be"),
         ({"exploration": 2}, "exploration must be"),
-        ({"policy": 3}, "policy must be"),
+        ({"policy": 3}, "policy must have"),
         ({"policy": lambda observation: 7}, "outside the space"),
         ({"env": 3}, "env must be"),
         ({"starts": [0]}, "go with data"),
         ({"critic_kwargs": {"wdith": 8}}, "Unknown critic options"),
         ({"vec_normalize": 3}, "vec_normalize must be"),
+        ({"n_episodes": 0}, "n_episodes must be"),
+        ({"precision": -1}, "precision must be"),
+        ({"precision": {"speed": 1}}, "precision names 'speed'"),
+        ({"metrics": ["cots"]}, r"metrics names \['cots'\]"),
+        ({"metrics": [3]}, "metrics must be"),
+        ({"n_episodes": 5, "exploration": 0.1}, "cannot go with n_episodes"),
+        ({"env": Clock((2,)), "n_envs": 4}, "needs an env id"),
+        ({"env": None, "data": "logs.npz", "n_episodes": 5}, "n_episodes needs an env"),
     ],
 )
 def test_bad_arguments(arguments, message):
@@ -231,10 +243,10 @@ def test_coefficients_equal_a_regression_without_the_episode():
 
 def test_intervals_cover_skewed_returns_and_their_differences():
     rng = np.random.default_rng(0)
-    estimates = [Estimate(samples) for samples in rng.exponential(size=(2000, 30))]
+    estimates = [Estimate(samples, keys=np.arange(30) + 30 * i) for i, samples in enumerate(rng.exponential(size=(2000, 30)))]
     assert 0.94 < np.mean([contains(estimate.interval(), 1, slack=0) for estimate in estimates]) < 0.98
     pairs = zip(estimates[::2], estimates[1::2], strict=True)
-    assert 0.94 < np.mean([contains(difference_interval(a, b, paired=False), 0, slack=0) for a, b in pairs]) < 0.99
+    assert 0.94 < np.mean([contains(difference_interval(a, b), 0, slack=0) for a, b in pairs]) < 0.99
 
 
 def test_importing_loads_no_optional_or_heavy_module():

@@ -7,18 +7,21 @@ import runpy
 import sys
 from pathlib import Path
 
+import gymnasium as gym
+import joblib
 import matplotlib
 import numpy as np
 import pytest
 from matplotlib import pyplot
 from stable_baselines3 import A2C
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormalize
 
 from benchmarks.evaluation_tasks import Linear, Regulator
 from benchmarks.tabular import CLIFF
 from sb3_neural_td import collect
 from sb3_neural_td.evaluation import compare, evaluate
+from tests.test_evaluate import contains
 
 ROOT = Path(__file__).parent.parent
 QUICK = {"seed": 0, "critic_kwargs": {"max_updates": 5000, "width": 64}}
@@ -67,6 +70,66 @@ def test_processes_give_the_same_result_and_send_back_working_critics(tmp_path):
     assert one[0].v(np.zeros(4)) == pytest.approx(two[0].v(np.zeros(4)))
 
 
+class Lottery(gym.Env):
+    """One step pays a large draw that the seed fixes, plus the action and a little noise that depends on it."""
+
+    observation_space, action_space = gym.spaces.Discrete(1), gym.spaces.Discrete(100)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.luck = 100 * self.np_random.normal()
+        return 0, {}
+
+    def step(self, action):
+        return 0, self.luck + action + self.np_random.normal(size=100)[action], True, False, {"cost": -action}
+
+
+def always(action):
+    return lambda observation: action
+
+
+@pytest.mark.parametrize("env", [Lottery, Lottery(), VecMonitor(DummyVecEnv([Lottery] * 4))])
+def test_the_same_seeds_show_a_gap_that_is_small_beside_the_luck(env):
+    result = compare([always(0), always(1)], env, n_episodes=60, seed=0, metrics=["cost"])
+    gap = result.difference(1, 0).interval
+    assert result.best == 1 and contains(gap, 1) and np.ptp(gap) < 1 and np.ptp(result[0].episode_return.interval) > 30
+    assert result.difference(1, 0, "cost").value == -1
+
+
+def test_the_figure_that_ranks():
+    """A reward of 1 at once, or of 2 a step later."""
+    env = gym.make("FrozenLake-v1", desc=["GSFG"], is_slippery=False)
+    env = gym.wrappers.TransformReward(env, lambda reward, inner=env: reward * (1 + (inner.unwrapped.s == 3)))
+    policies = {"near": always(0), "far": always(2)}
+    assert compare(policies, env, n_episodes=4).best == "far"
+    assert compare(policies, env, n_episodes=4, gamma=0.1).best == "near"
+    assert compare(policies, env, n_episodes=4, gamma=0.1, by="episode_return").best == "far"
+    assert compare([always(0), always(9)], Lottery, n_episodes=4, metrics=["cost"], by="cost").best == 0
+    with pytest.raises(ValueError, match="by names 'speed'"):
+        compare(policies, env, by="speed")
+
+
+@pytest.mark.parametrize("budget", ["n_steps", "n_episodes"])
+def test_clear_losers_leave_their_steps_to_the_close_ones(budget):
+    actions = [0, 10, 20, 50, 30, 51]
+    result = compare([always(action) for action in actions], Lottery, drop_losers=True, seed=0, **{budget: 40})
+    counts = [result[place].n_episodes for place in range(6)]
+    assert result.ranking[:2] == [5, 3]
+    assert set(result.dropped) == {0, 1, 2, 4} and max(result.dropped.values()) < 10 and "dropped" in str(result)
+    assert counts[3] == counts[5] > 100 and 230 < sum(counts) <= 240
+    gap = result.difference(5, 3).interval
+    assert contains(gap, 1) and np.ptp(gap) < 0.7 and len(result[5].data) == counts[5]
+    assert contains(result.difference(0, 5).interval, -51)
+
+
+def test_threads_give_the_same_result():
+    policies = [Linear(noise=1.0), Linear(noise=0.3), Linear(noise=0.7)]
+    options = {"n_episodes": 64, "seed": 0, "use_critic": False}
+    alone = compare(policies, Regulator(), **options)
+    with joblib.parallel_config(backend="threading"):
+        assert compare(policies, Regulator(), n_jobs=3, **options).to_dict() == alone.to_dict()
+
+
 def test_mistakes():
     models = [A2C("MlpPolicy", "CartPole-v1", gamma=gamma) for gamma in (0.9, 0.99)]
     for policies, message in (
@@ -95,6 +158,19 @@ def test_users_text_is_not_read_as_maths(online):
     for figure in (online.plot(), online["steady"].plot_values(labels=(r"$\bad{$", "y"))):
         figure.savefig(picture := io.BytesIO(), format="svg")
         assert re.search(rb"\$\\(noisy|bad\{)\$", picture.getvalue())
+
+
+def test_a_metrics_name_is_not_read_as_maths():
+    name = r"$\bad{$"
+
+    class Odd(Lottery):
+        def step(self, action):
+            return 0, 0.0, True, False, {name: self.luck}
+
+    result = compare([always(0)], Odd, n_episodes=5, metrics=[name], by=name)
+    for figure in (result.plot(), result[0].plot_convergence(figure=name)):
+        figure.savefig(picture := io.BytesIO(), format="svg")
+        assert name.encode() in picture.getvalue()
 
 
 def test_the_map_of_a_grid_world():

@@ -1,7 +1,8 @@
-"""``evaluate`` with SB3's models, their zips and ``VecNormalize``."""
+"""``evaluate`` with SB3's models and their zips."""
 
 import copy
-import pickle
+import sys
+import types
 
 import gymnasium as gym
 import numpy as np
@@ -10,14 +11,13 @@ import sb3_contrib
 import stable_baselines3 as sb3
 import torch as th
 from sb3_contrib.common.envs import InvalidActionEnvDiscrete, InvalidActionEnvMultiBinary, InvalidActionEnvMultiDiscrete
-from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import FakeImageEnv, SimpleMultiObsEnv
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.save_util import load_from_zip_file, save_to_zip_file
 
 import sb3_neural_td
 import sb3_neural_td.contrib
 from sb3_neural_td.evaluation import evaluate
-from tests.toys import guess
+from tests.toys import Extractor
 
 QUICK = {"n_steps": 60, "seed": 0, "critic_kwargs": {"max_updates": 20, "width": 32}}
 OURS = [
@@ -97,58 +97,56 @@ def test_dict_and_image_observations():
         assert result.v(env.reset()[0], n_draws=2).shape == (1,)
 
 
-def test_recurrent_models_and_wrong_envs_are_refused(tmp_path):
-    sb3_contrib.RecurrentPPO("MlpLstmPolicy", "CartPole-v1", policy_kwargs={"lstm_hidden_size": 4}).save(tmp_path / "model")
-    with pytest.raises(ValueError, match="Recurrent"):
-        evaluate(tmp_path / "model.zip", "CartPole-v1")
+def test_a_wrong_env_is_refused():
     with pytest.raises(ValueError, match="observation space"):
         evaluate(sb3.A2C("MlpPolicy", "CartPole-v1"), "Pendulum-v1")
 
 
-def normalized_model(algorithm):
-    env = VecNormalize(make_vec_env(short))
-    model = algorithm("MlpPolicy", env, seed=0).learn(20)
-    model.policy.action_net.weight.data *= 100  # so that the actions depend on what the policy sees
-    return model, env
+def rewritten(path, change):
+    """The zip, after ``change(data, parameters)``."""
+    data, parameters, variables = load_from_zip_file(path)
+    change(data, parameters)
+    save_to_zip_file(path, data, parameters, variables)
+    return path
 
 
-def test_vec_normalize_is_frozen_applied_once_and_kept_out_of_the_units(tmp_path):
-    model, env = normalized_model(sb3.A2C)
-    model.save(zipped := tmp_path / "model.zip")
-    env.save(saved := tmp_path / "statistics.pkl")
-    statistics, options = pickle.dumps((env.obs_rms, env.ret_rms)), QUICK | {"deterministic": True}
-    by_hand = evaluate(lambda raw: model.predict(env.normalize_obs(raw), deterministic=True)[0], short(), **options)
-    for result in (
-        evaluate(model, env, **options),
-        evaluate(model, short(), **options),
-        evaluate(zipped, short(), vec_normalize=saved, **options),
-    ):
-        assert result.monte_carlo == pytest.approx(by_hand.monte_carlo, rel=1e-5)
-        assert not any("VecNormalize" in note for note in result.notes)
-    assert pickle.dumps((env.obs_rms, env.ret_rms)) == statistics and env.training and env.norm_reward and env.norm_obs
-    forgotten = evaluate(zipped, short(), **options)
-    assert forgotten.monte_carlo != pytest.approx(by_hand.monte_carlo, rel=1e-3) and "VecNormalize" in str(forgotten)
-    for twice in ({"env": VecNormalize(env)}, {"env": env, "vec_normalize": saved}):
-        with pytest.raises(ValueError, match="twice"):
-            evaluate(model, **twice)
-
-
-def test_our_zips_carry_their_own_statistics(tmp_path):
-    model, env = normalized_model(sb3_neural_td.A2C)
+def test_a_zip_of_an_early_sb3_opens(tmp_path):
+    """It has its device and a list of layers among the policy's arguments, and one name for its extractor."""
+    arguments = {"net_arch": {"pi": [8], "vf": [8]}, "features_extractor_class": Extractor}
+    model = sb3.A2C("MlpPolicy", short(), policy_kwargs=arguments)
     model.save(tmp_path / "model.zip")
-    result = evaluate(tmp_path / "model.zip", short(), deterministic=True, **QUICK)
-    expected = model.predict(env.normalize_obs(result.data.observations), deterministic=True)[0]
-    assert result.data.actions == pytest.approx(expected, abs=1e-4)
+
+    def age(data, parameters):
+        data["policy_kwargs"] |= {"device": "cuda", "net_arch": [arguments["net_arch"]]}
+        parameters["policy"] = {name: part for name, part in parameters["policy"].items() if name[2:4] != "_f"}
+
+    saved = evaluate(rewritten(tmp_path / "model.zip", age), short(), **QUICK)
+    assert saved.to_dict() == evaluate(model, short(), **QUICK).to_dict()
 
 
-def test_the_models_statistics_win_over_a_fresh_wrapper(tmp_path):
-    model = sb3_neural_td.PPO("MlpPolicy", VecNormalize(guess()), n_steps=32, learning_rate=0.01, seed=0).learn(512)
-    model.save(tmp_path / "model")
-    options = {"n_steps": 400, "deterministic": True, "seed": 0}
-    expected = evaluate(model, guess(), **options).monte_carlo
-    for policy in (model, tmp_path / "model.zip"):
-        assert evaluate(policy, VecNormalize(guess()), **options).monte_carlo == pytest.approx(expected, abs=0.01)
-    assert evaluate(lambda obs: model.predict(obs, deterministic=True)[0], guess(), **options).monte_carlo < expected - 0.2
+def test_only_a_damaged_zip_is_called_damaged(tmp_path, monkeypatch):
+    path = tmp_path / "model.zip"
+    module = types.ModuleType("users_layers")
+    module.Own = type("Own", (Extractor,), {"__module__": "users_layers"})
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "users_layers", module)
+        sb3.A2C("MlpPolicy", short(), policy_kwargs={"features_extractor_class": module.Own}).save(path)
+        model = sb3.A2C("MlpPolicy", short())
+        model.unrelated = module.Own
+        model.save(tmp_path / "unrelated.zip")
+    with pytest.raises(ImportError, match=r"cannot be imported here.*users_layers"):
+        evaluate(path, short())
+    assert evaluate(tmp_path / "unrelated.zip", short(), n_episodes=2).episode_length.value == 10
+    model = sb3.A2C("MlpPolicy", short())
+    model.save(path)
+    with pytest.raises(ValueError, match="cannot be rebuilt") as error:
+        evaluate(rewritten(path, lambda data, _: data["policy_kwargs"].update(net_arch=[3])), short())
+    assert "damaged" not in str(error.value).replace(str(path), "")
+    contents = bytearray(path.read_bytes())
+    contents[len(contents) // 2] ^= 1
+    path.write_bytes(contents)
+    with pytest.raises(ValueError, match="it is damaged"):
+        evaluate(path, short())
 
 
 def test_a_policy_is_never_asked_about_a_final_state():

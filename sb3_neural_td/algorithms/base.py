@@ -13,7 +13,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import load_from_zip_file
 
 from sb3_neural_td.acting.normalization import set_for_now
-from sb3_neural_td.acting.policies import seeded
+from sb3_neural_td.acting.seeding import seeded
 from sb3_neural_td.algorithms.with_critic import WithCritic
 from sb3_neural_td.critic import NeuralTDCritic
 from sb3_neural_td.storage.files import atomic_write

@@ -121,16 +121,21 @@ def read_minari(dataset: Any) -> Logs:
     ends = np.cumsum([len(episode.rewards) for episode in episodes])
     successors = np.arange(ends[-1]) + 1
     successors[ends - 1] = -1
+    space = dataset.observation_space
+    observed = [episode.observations for episode in episodes]
+    if isinstance(space, spaces.Dict):  # rows hold numbers, so a key such as a text mission is left out
+        space = spaces.Dict([(key, part) for key, part in space.items() if not isinstance(part, spaces.Text)])
+        observed = [{key: observations[key] for key in space} for observations in observed]
     data = Transitions(
-        observations=concatenate([take(episode.observations, np.s_[:-1]) for episode in episodes]),
+        observations=concatenate([take(observations, np.s_[:-1]) for observations in observed]),
         actions=concatenate([episode.actions for episode in episodes]),
         rewards=np.concatenate([episode.rewards for episode in episodes]),
-        next_observations=concatenate([take(episode.observations, np.s_[1:]) for episode in episodes]),
+        next_observations=concatenate([take(observations, np.s_[1:]) for observations in observed]),
         terminated=np.concatenate([episode.terminations for episode in episodes]),
         truncated=np.concatenate([episode.truncations for episode in episodes]),
         successors=successors,
     )
-    return Logs(data, dataset.observation_space, dataset.action_space)
+    return Logs(data, space, dataset.action_space)
 
 
 def infer_space(*batches: Any) -> spaces.Space:

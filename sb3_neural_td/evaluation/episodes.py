@@ -1,142 +1,221 @@
-"""Whole episodes within a budget of steps."""
+"""Whole episodes within a budget."""
 
-import copy
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from tqdm import tqdm
 
-from sb3_neural_td.acting.collect import Runner
+from sb3_neural_td.acting.batches import Situations
+from sb3_neural_td.acting.collect import USUAL_LENGTH
+from sb3_neural_td.acting.pools import Step
+from sb3_neural_td.acting.runner import Override, Runner
 from sb3_neural_td.data.transitions import Transitions
-from sb3_neural_td.encoding.arrays import concatenate, take
+from sb3_neural_td.encoding.arrays import concatenate
+from sb3_neural_td.evaluation.outcomes import Outcomes, Tally
 
-#: An episode is cut once γ^t is below this, which is how envs that never end are handled
+#: In an env that has shown that its episodes need not end, one is cut once γ^t is below this
 NEGLIGIBLE = 1e-4
+#: The fewest episodes under a budget of steps, and the most that run before anything is known of their length
 MIN_EPISODES = 4
+#: An episode is taken to be endless after this many steps or more. The episodes that run share the budget's worth.
+MIN_PATIENCE = 10_000
+#: The steps that stand for the budget there, if it is one of episodes
+USUAL_STEPS = 100_000
+#: With γ = 1 an episode cannot be cut, so it is waited for this many times as long
+UNDISCOUNTED_PATIENCE = 10
+
+
+@dataclass(frozen=True)
+class Budget:
+    """No more episodes are begun once either is used up."""
+
+    n_steps: float = math.inf
+    n_episodes: float = math.inf
 
 
 @dataclass(frozen=True)
 class Episodes:
     """
-    All the steps that were run. Each array has one entry a row.
+    The episodes of a policy, and the steps that were recorded. The arrays have one entry for each row of ``data``.
 
-    :param numbers: The row's episode, in order of starting, or -1 for a step that is good only for training a critic
+    :param situations: What the policy was shown
+    :param numbers: The row's episode, or -1 for a step that is good only for training a critic
     :param times: t within the episode
-    :param masks: The action masks, for a policy that takes them
+    :param is_complete: Whether ``data`` has every step
+    :param can_replay: Whether the policy can be asked again about a row
     """
 
+    outcomes: Outcomes
     data: Transitions
+    situations: Situations
     numbers: np.ndarray
     times: np.ndarray
-    masks: Any
+    is_complete: bool
+    can_replay: bool
 
-    def __len__(self) -> int:
-        return int(self.numbers.max()) + 1
+    @classmethod
+    def join(cls, runs: Sequence["Episodes"]) -> "Episodes":
+        """Runs with different seeds, as one."""
+        columns = {field.name: concatenate([getattr(run.data, field.name) for run in runs]) for field in fields(Transitions)}
+        columns["successors"] = _renumber([run.data.successors for run in runs], [len(run.data) for run in runs])
+        return cls(
+            Outcomes.join([run.outcomes for run in runs]),
+            Transitions(**columns),
+            Situations(*concatenate([run.situations for run in runs])),
+            _renumber([run.numbers for run in runs], [len(run.outcomes) for run in runs]),
+            np.concatenate([run.times for run in runs]),
+            all(run.is_complete for run in runs),
+            all(run.can_replay for run in runs),
+        )
 
 
-def join(parts: list[Episodes]) -> Episodes:
-    if len(parts) == 1:
-        return parts[0]
-    columns = {field.name: concatenate([getattr(part.data, field.name) for part in parts]) for field in fields(Transitions)}
-    sizes = [len(part.data) for part in parts]
-    columns["successors"] += np.repeat(np.cumsum(sizes) - sizes, sizes) * (columns["successors"] >= 0)
-    return Episodes(Transitions(**columns), *concatenate([(part.numbers, part.times, part.masks) for part in parts]))
+def _renumber(parts: list[np.ndarray], sizes: list[int]) -> np.ndarray:
+    """Join lists of places, each within a part of this size. -1 stays."""
+    offsets = np.cumsum(sizes) - sizes
+    return np.concatenate([np.where(part < 0, -1, part + offset) for part, offset in zip(parts, offsets, strict=True)])
 
 
-class _Ledger:
+class Ledger:
     """
-    Decides which episodes count. That is settled as each one starts, and each is then run to its end.
+    Runs episodes and decides which count. That is settled as each one begins, and each is then run to its end.
 
     Keeping those that happen to finish within the budget would favour short ones.
+
+    :param on_step: Called after each step of the envs
     """
 
-    def __init__(self, n_envs: int, n_steps: int, horizon: float) -> None:
-        self.n_steps, self.horizon = n_steps, horizon
-        self.numbers, self.times = np.full(n_envs, -1, np.int32), np.zeros(n_envs, np.int32)
-        self.n_started = self.all_steps = self.longest = 0
+    def __init__(self, runner: Runner, gamma: float, metrics: Sequence[str], on_step: Callable[[], object] | None) -> None:
+        self.runner = runner
+        self.pool = runner.pool
+        self.tally = Tally(self.pool.n_envs, gamma, metrics)
+        self.on_step = on_step
+        self.n_steps = 0
+        self._keys: list[int] = []
+        #: The episode that each env is in, or -1 if that does not count
+        self._numbers = np.full(self.pool.n_envs, -1, np.int32)
+        self._labels: list[np.ndarray] = []
+        self._n_closed = 0
+        self._counted_steps = 0
+        #: The steps that were spent on finding out that episodes do not end. The budget does not pay for them.
+        self._waited = 0
+        self._longest = 0
+        self._cut_at = math.inf
 
-    def wants_more(self) -> bool:
-        """Whether the budget has room for most of another long episode, during which all the envs are stepped."""
-        return self.n_started < MIN_EPISODES or self.all_steps + 0.75 * len(self.times) * self.longest < self.n_steps
+    def run(self, budget: Budget, bar: tqdm) -> None:
+        """Add episodes until all that were run so far have used up the budget. The bar counts episodes if that does."""
+        while self._numbers.max() >= 0 or self._wants_more(budget):
+            if self._numbers.max() < 0 and not self.pool.fresh.any():
+                self.runner.refresh()
+            self._begin_episodes(budget)
+            n_closed = self._n_closed
+            step = self._step(self._numbers >= 0)
+            self._close_episodes(step)
+            self._cut_endless_episodes(budget)
+            bar.update(len(step.envs) if budget.n_episodes == math.inf else self._n_closed - n_closed)
 
-    def start(self, envs: np.ndarray) -> None:
-        self.times[envs] = 0
-        if self.wants_more():
-            self.numbers[envs] = self.n_started + np.arange(len(envs))
-            self.n_started += len(envs)
+    def explore(self, n_steps: int, override: Override, bar: tqdm) -> None:
+        """Make steps that belong to no episode, with other actions than the policy's."""
+        n_envs = self.pool.n_envs
+        if self.pool.can_idle:  # few enough to reach the late states too
+            n_envs = int(np.clip(n_steps // (2 * (self.pool.time_limit or USUAL_LENGTH)), 1, n_envs))
+        wanted = np.arange(self.pool.n_envs) < n_envs
+        while self.n_steps < n_steps:
+            for env in np.flatnonzero(self.pool.fresh & wanted):
+                self.runner.begin(env)
+            bar.update(len(self._step(wanted, override).envs))
+        self.runner.refresh()
 
-    def advance(self, kept: np.ndarray, done: np.ndarray) -> None:
-        self.times += kept
-        self.all_steps += int(kept.sum())
-        self.longest = max(self.longest, int(self.times[self.numbers >= 0].max()))
-        self.numbers[done | (self.times >= self.horizon)] = -1
-        self.start(np.flatnonzero(done))
-        if self.all_steps > 10 * max(self.n_steps, 1000 * len(self.times), 10_000):
+    def episodes(self) -> Episodes:
+        recording = self.runner.recording()
+        data = recording.data
+        if self.tally.gamma == 1:  # past the time limit, an undiscounted value may be infinite
+            data = replace(data, terminated=data.terminated | data.truncated)
+        numbers, times = np.concatenate(self._labels, axis=1)
+        is_complete = self.runner.recorder.is_complete
+        return Episodes(self.outcomes(), data, recording.situations, numbers, times, is_complete, self.runner.can_replay)
+
+    def outcomes(self) -> Outcomes:
+        return self.tally.outcomes(self._keys, self.n_steps)
+
+    def _step(self, wanted: np.ndarray, override: Override | None = None) -> Step:
+        step = self.runner.step(wanted, override)
+        if self.runner.recorder.is_complete:
+            self._labels.append(np.array([self._numbers[step.envs], self.tally.times[step.envs]], np.int32))
+        self.tally.add(step)
+        self.n_steps += len(step.envs)
+        self._counted_steps += np.count_nonzero(self._numbers[step.envs] >= 0)
+        if self.on_step is not None:
+            self.on_step()
+        return step
+
+    def _wants_more(self, budget: Budget) -> bool:
+        n_begun = len(self._keys)
+        if n_begun >= budget.n_episodes:
+            return False
+        if n_begun < MIN_EPISODES:
+            return True
+        spent = self.n_steps - self._waited
+        if not self.pool.can_idle:  # room for most of another long episode, during which all the envs are stepped
+            return spent + 0.75 * self.pool.n_envs * self._longest < budget.n_steps
+        other_steps = spent - self._counted_steps
+        return other_steps + (n_begun + 0.5) * self._expected_length() < budget.n_steps
+
+    def _expected_length(self) -> float:
+        """The steps of the episodes that still run count too, or the short ones that end first would set it."""
+        limit = self.pool.time_limit or math.inf
+        return min(self._counted_steps / self._n_closed, limit, self._cut_at) if self._n_closed else limit
+
+    def _begin_episodes(self, budget: Budget) -> None:
+        for env in np.flatnonzero(self.pool.fresh):
+            if not self._wants_more(budget):
+                return
+            self._numbers[env] = len(self._keys)
+            self._keys.append(self.runner.begin(env))
+            self.tally.begin(env)
+
+    def _close_episodes(self, step: Step) -> None:
+        self._longest = max(self._longest, int(self.tally.times[self._numbers >= 0].max()))
+        for row in np.flatnonzero(step.over):
+            env = step.envs[row]
+            if self._numbers[env] >= 0:
+                self.tally.close(env, self._numbers[env], step.infos(row))
+                self._numbers[env] = -1
+                self._n_closed += 1
+
+    def _cut_endless_episodes(self, budget: Budget) -> None:
+        if self._cut_at == math.inf and self._longest >= MIN_PATIENCE:
+            self._watch_patience(budget)
+        if self._longest < self._cut_at:
+            return
+        overdue = np.flatnonzero((self._numbers >= 0) & (self.tally.times >= self._cut_at))
+        for env in overdue:
+            wait = self.tally.times[env] - int(self._cut_at)
+            self._counted_steps -= wait
+            self._waited += wait
+            self.tally.cut(env, self._numbers[env])
+        self.pool.abandon(overdue)
+        self._numbers[overdue] = -1
+        self._n_closed += len(overdue)
+        self._longest = min(self._longest, int(self._cut_at))
+
+    def _watch_patience(self, budget: Budget) -> None:
+        """Once an episode has outlasted all patience, decide where episodes are cut from now on."""
+        running = self._numbers >= 0
+        if not running.any():
+            return
+        gamma = self.tally.gamma
+        steps = max(USUAL_STEPS if budget.n_steps == math.inf else budget.n_steps, MIN_PATIENCE)
+        steps *= UNDISCOUNTED_PATIENCE if gamma == 1 else 1
+        known_length = max(self.pool.time_limit or 0, self.tally.longest)
+        time = self.tally.times[running].max()
+        if time < max(steps / running.sum(), MIN_PATIENCE, 2 * known_length):
+            return
+        if gamma == 1:
             raise ValueError(
-                f"An episode has not ended after {self.times.max():,} steps, and its rewards still count: "
+                f"An episode has not ended after {time:,} steps, and its rewards still count: "
                 "use a smaller gamma, a time limit or a larger n_steps"
             )
-
-
-def run_episodes(runner: Runner, n_steps: int, gamma: float, progress: Any) -> Episodes:
-    """Run about ``n_steps`` steps from a freshly reset ``runner``, and leave it reset."""
-    horizon = math.inf if gamma == 1 else math.ceil(math.log(NEGLIGIBLE) / math.log(max(gamma, NEGLIGIBLE)))
-    ledger, waves = _Ledger(runner.buffer.n_envs, n_steps, horizon), []
-    while ledger.wants_more():
-        ledger.start(np.arange(runner.buffer.n_envs))
-        labels = []
-        while ledger.numbers.max() >= 0:
-            labels.append((ledger.numbers.copy(), ledger.times.copy(), runner.masks))
-            record = runner.step()
-            ledger.advance(record["kept"], record["kept"] & (record["terminated"] | record["truncated"]))
-            progress.update(int(record["kept"].sum()))
-        data = runner.buffer.get()
-        waves.append(Episodes(data, *take(concatenate(labels), runner.buffer.kept.ravel())))
-        runner.reset()
-    return join(waves)
-
-
-def explore(runner: Runner, n_steps: int, rate: float, seed: int, progress: Any) -> Episodes:
-    """Steps in which a random action replaces the policy's with probability ``rate``. Each a' is still the policy's."""
-    space, rng, labels = seeded_copy(runner.policy.action_space, seed), np.random.default_rng(seed), []
-    while len(runner.buffer) < n_steps:
-        actions = runner.policy(runner.observations, runner.masks)
-        labels.append((actions.copy(), runner.masks))
-        for env in np.flatnonzero(rng.random(len(actions)) < rate):
-            actions[env] = random_action(space, take(runner.masks, env))
-        progress.update(int(runner.step(actions)["kept"].sum()))
-    data = runner.buffer.get()
-    intended, masks = take(concatenate(labels), runner.buffer.kept.ravel())
-    next_actions, linked = data.next_actions.copy(), data.successors >= 0
-    next_actions[linked] = intended[data.successors[linked]]
-    runner.reset()
-    return Episodes(replace(data, next_actions=next_actions), np.full(len(data), -1), np.zeros(len(data), int), masks)
-
-
-def seeded_copy(space: spaces.Space, seed: int) -> spaces.Space:
-    space = copy.deepcopy(space)
-    space.seed(seed)
-    return space
-
-
-def random_action(space: Any, mask: np.ndarray | None) -> Any:
-    """A uniform draw among the actions that a mask in sb3-contrib's layout allows."""
-    if mask is None:
-        return space.sample()
-    allowed = mask.astype(np.int8).ravel()
-    if isinstance(space, spaces.MultiDiscrete):
-        return space.sample(tuple(np.split(allowed, np.cumsum(space.nvec)[:-1])))
-    if isinstance(space, spaces.MultiBinary):  # Gymnasium reads 0 and 1 as forced, and 2 as free
-        return space.sample(allowed[1::2] + allowed[::2] * allowed[1::2])
-    return space.sample(allowed)
-
-
-def sample_starts(runner: Runner, n: int) -> tuple[Any, Any]:
-    """At least n first observations, and their masks."""
-    drawn = []
-    for _ in range(-(-n // runner.buffer.n_envs)):
-        runner.reset()
-        drawn.append((runner.observations, runner.masks))
-    return concatenate(drawn)
+        horizon = math.ceil(math.log(NEGLIGIBLE) / math.log(max(gamma, NEGLIGIBLE)))
+        self._cut_at = max(horizon, 2 * known_length)

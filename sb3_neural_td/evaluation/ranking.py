@@ -1,144 +1,211 @@
 """Rank several policies."""
 
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
-import numpy as np
+from tqdm import tqdm
 
+from sb3_neural_td.acting.agent import Agent
+from sb3_neural_td.acting.opening import EnvSource
+from sb3_neural_td.acting.seeding import derive
 from sb3_neural_td.data.logs import read_logs
-from sb3_neural_td.evaluation import plots
-from sb3_neural_td.evaluation.agent import Agent
-from sb3_neural_td.evaluation.result import Evaluation, describe, progress
-from sb3_neural_td.evaluation.single import check_source, choose_seed, evaluate
-from sb3_neural_td.evaluation.statistics import difference_interval
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-
-class Difference(NamedTuple):
-    """One policy's value minus another's, and its 95% interval: None if either value has none."""
-
-    value: float
-    interval: tuple[float, float] | None
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
-    """:param results: Each policy's evaluation by name, in the order given"""
-
-    results: dict[Any, Evaluation]
-
-    def __getitem__(self, name: Any) -> Evaluation:
-        if name not in self.results:
-            raise KeyError(f"No policy is named {name!r}; the names are {list(self.results)}")
-        return self.results[name]
-
-    @property
-    def ranking(self) -> list[Any]:
-        """The names, from the highest value down."""
-        return sorted(self.results, key=lambda name: -self[name].value)
-
-    @property
-    def best(self) -> Any:
-        return self.ranking[0]
-
-    def difference(self, first: Any, second: Any) -> Difference:
-        """The interval holds for this one pair. It makes no allowance for picking the pair after seeing the values."""
-        a, b = self[first], self[second]
-        paired = a.returns is None or a is b
-        interval = difference_interval(a.estimate, b.estimate, paired) if a.trusted and b.trusted else None
-        return Difference(a.value - b.value, interval)
-
-    def to_dict(self) -> dict[str, Any]:
-        """The figures, best first, ready for JSON."""
-        gaps = {name: None if name == self.best else self.difference(name, self.best)._asdict() for name in self.ranking}
-        return {"ranking": [{"name": str(name), **self[name].to_dict(), "minus_best": gap} for name, gap in gaps.items()]}
-
-    def __repr__(self) -> str:
-        best, table = self[self.best], [("Policy", "Value", "Minus the best")]
-        for name in self.ranking:
-            gap = "" if name == self.best else describe(*self.difference(name, self.best))
-            table.append((str(name), describe(self[name].value, self[name].interval), gap))
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-        steps = sum(result.n_steps for result in self.results.values())
-        source = (
-            f"{best.n_steps:,} logged steps; no time limit"
-            if best.returns is None
-            else f"{steps:,} steps in all; time limit included"
-        )
-        notes = [f"Note on {name}: {note}" for name in self.ranking for note in self[name].notes]
-        return "\n".join([*lines, f"{best.conditions()}, {source}", *notes])
-
-    def plot(self, ax: Any = None) -> "Figure":
-        """The values with their intervals, best first."""
-        ranked = [self[name] for name in self.ranking]
-        return plots.ranking(list(map(str, self.ranking)), [r.value for r in ranked], [r.interval for r in ranked], ax)
+from sb3_neural_td.evaluation.comparison import Comparison
+from sb3_neural_td.evaluation.controls import monte_carlo
+from sb3_neural_td.evaluation.episodes import Budget, Episodes
+from sb3_neural_td.evaluation.estimator import (
+    EPISODE_LENGTH,
+    EPISODE_RETURN,
+    METRIC,
+    SUCCESS,
+    VALUE,
+    Settings,
+    find_figure,
+    progress,
+)
+from sb3_neural_td.evaluation.loading import PolicySource, StatisticsSource, make_agent
+from sb3_neural_td.evaluation.online import MAX_KEPT, Plan, check_metrics, conclude, evaluate_online
+from sb3_neural_td.evaluation.outcomes import Outcomes
+from sb3_neural_td.evaluation.racing import N_ROUNDS, race
+from sb3_neural_td.evaluation.result import Evaluation
+from sb3_neural_td.evaluation.single import check_source, choose_gamma, choose_seed, evaluate, make_plan
+from sb3_neural_td.evaluation.statistics import Estimate
 
 
 def compare(
-    policies: Mapping[Any, Any] | Iterable[Any],
-    env: Any = None,
+    policies: Mapping[Any, PolicySource] | Iterable[PolicySource],
+    env: EnvSource | None = None,
     *,
-    data: Any = None,
+    data: object = None,
+    by: str | None = None,
+    drop_losers: bool = False,
     gamma: float | None = None,
     seed: int | None = None,
-    vec_normalize: Any = None,
+    vec_normalize: StatisticsSource | Sequence[StatisticsSource] | Mapping[Any, StatisticsSource] = None,
     n_jobs: int | None = None,
     progress_bar: bool | None = None,
     **options: Any,
 ) -> Comparison:
     """
-    Evaluate each policy, and rank them. The result does not depend on ``n_jobs``.
+    Evaluate each policy on the same seeds, and rank them. The result does not depend on ``n_jobs``.
 
     :param policies: A dict by name, or a list, in which a file is named by its path and anything else by its place
-    :param env: As for ``evaluate``. Other processes need an id, or an env that can be pickled.
+    :param env: As for ``evaluate``. Other processes need an id, or a function or env that can be pickled.
+    :param by: The figure to rank by, highest first: "episode_return", "episode_length", "value" or a metric. By default
+        the episode return, or the discounted value if ``gamma`` is given or there is no episode return.
+    :param drop_losers: Run the policies in rounds, and give the steps of those that are clearly behind to the others
     :param gamma: By default the models', which must then agree
     :param vec_normalize: One for all the policies, or a list or dict with one for each
     :param n_jobs: Processes for joblib. Inside ``joblib.parallel_config`` its backend is used, Ray's for example.
-    :param options: Other arguments of ``evaluate``; ``n_steps`` is for each policy
+    :param options: Other arguments of ``evaluate``. ``n_steps`` and ``n_episodes`` are for each policy.
     """
-    from joblib import Parallel, delayed
-
     check_source(env, data)
     agents = _make_agents(policies, vec_normalize)
-    if gamma is None:
-        if len(gammas := {agent.gamma for agent in agents.values() if agent.gamma is not None}) > 1:
-            raise ValueError(f"The models have different discounts, {sorted(gammas)}: pass gamma")
-        gamma = next(iter(gammas), None)
-    options |= {"gamma": gamma, "data": None if data is None else read_logs(data), "progress_bar": False}
-    seeds = np.random.default_rng(choose_seed(seed)).integers(2**31, size=len(agents)).tolist()
-    jobs = (delayed(evaluate)(agent, env, seed=seed, **options) for agent, seed in zip(agents.values(), seeds, strict=True))
-    results = []
+    if by is None and gamma is not None:
+        by = VALUE
+    gamma = choose_gamma(gamma, _shared_gamma(agents.values()) if gamma is None else None)
+    if env is None:
+        if drop_losers:
+            raise ValueError("drop_losers needs an env")
+        by = find_figure(by or VALUE, [VALUE], "by")
+        job = partial(evaluate, gamma=gamma, seed=choose_seed(seed), data=read_logs(data), progress_bar=False, **options)
+        return Comparison(_evaluate_each(job, agents, n_jobs, progress_bar), by)
+    deterministic = bool(options.pop("deterministic", False))
+    settings = Settings(gamma, deterministic, choose_seed(seed), dict(options.pop("critic_kwargs", None) or {}), False)
+    plan, by = _plan_for(by, options, is_repeatable=seed is not None)
+    dropped: dict[Hashable, int] = {}
+    if drop_losers:
+        results, dropped = _Race(agents, env, plan, settings, by, n_jobs).run(progress_bar)
+    else:
+        results = _evaluate_each(partial(evaluate_online, env=env, plan=plan, settings=settings), agents, n_jobs, progress_bar)
+    check_metrics(plan.metrics, results.values())
+    return Comparison(results, _ranking_figure(by, results), dropped)
+
+
+def _plan_for(by: str | None, options: dict[str, Any], is_repeatable: bool) -> tuple[Plan, str | None]:
+    """The plan of each policy, and the figure that ``by`` names."""
+    for name in ("starts", "observation_space", "action_space"):
+        if options.pop(name, None) is not None:
+            raise ValueError(f"{name} goes with data; an env has its own")
+    plan = replace(make_plan(**options), is_repeatable=is_repeatable)
+    if by is None:
+        return plan, None
+    by = find_figure(by, [EPISODE_RETURN, EPISODE_LENGTH, VALUE, *(METRIC + name for name in (SUCCESS, *plan.metrics))], "by")
+    if by == METRIC + SUCCESS and SUCCESS not in plan.metrics:
+        plan = replace(plan, metrics=(*plan.metrics, SUCCESS))
+    return plan, by
+
+
+def _evaluate_each(
+    job: Callable[[Agent], Evaluation], agents: dict[Hashable, Agent], n_jobs: int | None, progress_bar: bool | None
+) -> dict[Hashable, Evaluation]:
+    results = {}
     with progress(progress_bar, "Evaluating", len(agents), "policy") as bar:
-        try:
-            runs = Parallel(n_jobs, return_as="generator")
-        except ValueError:  # Ray's backend, among others, returns only whole lists
-            runs = Parallel(n_jobs)
-        for result in runs(jobs):
-            results.append(result)
+        for name, result in zip(agents, _in_parallel(job, agents.values(), n_jobs), strict=True):
+            results[name] = result
             bar.update()
-    return Comparison(dict(zip(agents, results, strict=True)))
+    return results
 
 
-def _make_agents(policies: Any, vec_normalize: Any) -> dict[Any, Agent]:
+def _in_parallel(job: Callable[[Agent], Evaluation], agents: Iterable[Agent], n_jobs: int | None) -> Iterator[Evaluation]:
+    from joblib import Parallel, delayed
+
+    try:
+        parallel = Parallel(n_jobs, return_as="generator")
+    except ValueError:  # Ray's backend, among others, returns only whole lists
+        parallel = Parallel(n_jobs)
+    return iter(parallel(delayed(job)(agent) for agent in agents))
+
+
+def _shared_gamma(agents: Iterable[Agent]) -> float | None:
+    gammas = {agent.gamma for agent in agents if agent.gamma is not None}
+    if len(gammas) > 1:
+        raise ValueError(f"The models have different discounts, {sorted(gammas)}: pass gamma")
+    return next(iter(gammas), None)
+
+
+def _ranking_figure(by: str | None, results: Mapping[Hashable, Evaluation]) -> str:
+    lacking = [name for name, result in results.items() if (by or EPISODE_RETURN) not in result.findings.estimates]
+    if by is None:
+        return VALUE if lacking else EPISODE_RETURN
+    if lacking:
+        raise ValueError(f"by names {by.removeprefix(METRIC)!r}, which the episodes of {lacking[0]!r} do not have")
+    return by
+
+
+class _Race:
+    """Plays the rounds that ``race`` asks for, and keeps their steps."""
+
+    def __init__(
+        self, agents: dict[Hashable, Agent], env: EnvSource, plan: Plan, settings: Settings, by: str | None, n_jobs: int | None
+    ) -> None:
+        if plan.precision is not None or plan.exploration:
+            raise ValueError("drop_losers shares out n_steps or n_episodes, so it cannot go with precision or exploration")
+        self.names = list(agents)
+        self.agents = list(agents.values())
+        self.env = env
+        self.plan = plan
+        self.settings = settings
+        self.figure = by or EPISODE_RETURN
+        self.n_jobs = n_jobs
+        self.rounds: list[list[Evaluation]] = [[] for _ in agents]
+
+    def run(self, progress_bar: bool | None) -> tuple[dict[Hashable, Evaluation], dict[Hashable, int]]:
+        """The results, and the episodes of each policy that was dropped."""
+        with progress(progress_bar, "Evaluating", N_ROUNDS + 1, "round") as bar:
+            finalists = race(len(self.agents), self.plan.budget, partial(self._play, bar), self._score)
+        results = {name: self._conclude(place) for place, name in enumerate(self.names)}
+        losers = [name for place, name in enumerate(self.names) if place not in finalists]
+        return results, {name: len(results[name].estimate.samples) for name in losers}
+
+    def _play(self, bar: tqdm, places: list[int], n_episodes: int, index: int) -> list[Outcomes]:
+        budget = Budget(n_episodes=n_episodes)
+        plan = replace(self.plan, budget=budget, use_critic=False, max_bytes=MAX_KEPT // (N_ROUNDS + 1))
+        settings = replace(self.settings, seed=derive(self.settings.seed, index))
+        job = partial(evaluate_online, env=self.env, plan=plan, settings=settings)
+        for place, result in zip(places, _in_parallel(job, [self.agents[at] for at in places], self.n_jobs), strict=True):
+            self.rounds[place].append(result)
+        bar.update()
+        return [self._runs(place)[-1].outcomes for place in places]
+
+    def _runs(self, place: int) -> list[Episodes]:
+        return [result.episodes for result in self.rounds[place] if result.episodes is not None]
+
+    def _score(self, outcomes: Outcomes) -> Estimate:
+        if self.figure not in outcomes.totals:
+            raise ValueError('Some episodes do not end, so drop_losers needs by="value"')
+        return outcomes.mean(self.figure)
+
+    def _conclude(self, place: int) -> Evaluation:
+        episodes = Episodes.join(self._runs(place))
+        actor = self.rounds[place][0].actor
+        self.rounds[place] = []
+        findings = replace(monte_carlo(episodes, actor, self.settings), notes=self.agents[place].notes)
+        return conclude(episodes, findings, actor, self.settings)
+
+
+def _make_agents(policies: object, vec_normalize: object) -> dict[Hashable, Agent]:
     """Load every file here, so that mistakes show at once and workers need no shared disk."""
     if isinstance(policies, str) or not isinstance(policies, Iterable):
         raise ValueError(f"policies must be a list or a dict, got {type(policies).__name__}")
-    if not isinstance(policies, Mapping):
-        listed = list(policies)
-        policies = {os.fspath(item) if isinstance(item, str | os.PathLike) else i: item for i, item in enumerate(listed)}
-        if len(policies) < len(listed):
-            raise ValueError("policies lists the same file twice")
-    if not policies:
+    named = policies if isinstance(policies, Mapping) else _name(list(policies))
+    if not named:
         raise ValueError("policies is empty")
-    if isinstance(vec_normalize, list | tuple) and len(vec_normalize) == len(policies):
-        vec_normalize = dict(zip(policies, vec_normalize, strict=True))
+    if isinstance(vec_normalize, list | tuple) and len(vec_normalize) == len(named):
+        vec_normalize = dict(zip(named, vec_normalize, strict=True))
     elif not isinstance(vec_normalize, list | tuple | Mapping):
-        vec_normalize = dict.fromkeys(policies, vec_normalize)
-    if not isinstance(vec_normalize, Mapping) or vec_normalize.keys() != policies.keys():
-        raise ValueError(f"vec_normalize must be one for all the policies, or one for each of the {len(policies)}")
-    return {name: Agent(policy, vec_normalize[name]) for name, policy in policies.items()}
+        vec_normalize = dict.fromkeys(named, vec_normalize)
+    if not isinstance(vec_normalize, Mapping) or vec_normalize.keys() != named.keys():
+        raise ValueError(f"vec_normalize must be one for all the policies, or one for each of the {len(named)}")
+    return {name: make_agent(policy, vec_normalize[name]) for name, policy in named.items()}
+
+
+def _name(policies: list[PolicySource]) -> dict[Hashable, PolicySource]:
+    named: dict[Hashable, PolicySource] = {
+        os.fspath(policy) if isinstance(policy, str | os.PathLike) else place: policy for place, policy in enumerate(policies)
+    }
+    if len(named) < len(policies):
+        raise ValueError("policies lists the same file twice")
+    return named

@@ -1,89 +1,104 @@
-"""What ``evaluate`` is told, and what it returns."""
+"""What ``evaluate`` returns."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
+from sb3_neural_td.acting.batches import Situations, read_all
 from sb3_neural_td.acting.policies import BatchPolicy
 from sb3_neural_td.core.options import count
 from sb3_neural_td.critic import NeuralTDCritic
 from sb3_neural_td.data.transitions import Transitions
-from sb3_neural_td.encoding.arrays import as_array, n_rows
-from sb3_neural_td.encoding.spaces import read
+from sb3_neural_td.encoding.arrays import Tree, as_array, n_rows, take
 from sb3_neural_td.evaluation import plots
-from sb3_neural_td.evaluation.agent import acting, expectation
-from sb3_neural_td.evaluation.statistics import Estimate
+from sb3_neural_td.evaluation.controls import MAX_ROWS, N_FOLDS, UPDATES_PER_ROW, CountedRows
+from sb3_neural_td.evaluation.episodes import Episodes
+from sb3_neural_td.evaluation.estimator import EPISODE_LENGTH, EPISODE_RETURN, METRIC, VALUE, Findings, Settings, find_figure
+from sb3_neural_td.evaluation.exploration import action_coverage
+from sb3_neural_td.evaluation.statistics import Estimate, Interval, rarest_seen
+from sb3_neural_td.evaluation.summary import align, describe, label
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-#: Seconds after which a stage shows its progress
-PATIENCE = 3.0
-#: The least work of a bounded fit: values need it to travel, however few the rows
-MIN_UPDATES = 200_000
-#: A row in a mini-batch costs about this many of the kernel's updates, without and with images
-BATCH_COST, IMAGE_COST = 4, 32
+#: Rows of ``held_out``
+N_HELD_OUT = 2000
+#: Actions drawn for each state of a value map
+MAP_DRAWS = 8
 
 
-@dataclass(frozen=True)
-class Settings:
-    """The checked arguments of ``evaluate`` that hold with an env and with logs."""
+@dataclass(frozen=True, eq=False)
+class Measurement:
+    """
+    The expected value of a figure, and its 95% interval.
 
-    gamma: float
-    deterministic: bool
-    seed: int
-    critic_kwargs: dict[str, Any]
-    progress_bar: bool | None
+    :param samples: What each episode came to; None from logs. Where the critic has cancelled some of their luck,
+        ``value`` is not their plain mean.
+    """
 
-    def make_critic(self, actor: BatchPolicy, index: int = 0, work: int | None = None) -> NeuralTDCritic:
-        """:param work: A bound on the updates, unless the user has set one"""
-        arguments = (actor.observation_space, actor.action_space, self.gamma, (self.seed + index) % 2**63)
-        critic = NeuralTDCritic(*arguments, **self.critic_kwargs)
-        if work is None or critic.options.max_updates:
-            return critic
-        cost = IMAGE_COST if critic.encoder.images else BATCH_COST if critic.options.batch_size else 1
-        bounded: dict[str, Any] = self.critic_kwargs | {"max_updates": max(work, MIN_UPDATES) // cost}
-        return NeuralTDCritic(*arguments, **bounded)
+    value: float
+    interval: Interval | None
+    samples: np.ndarray | None = field(repr=False)
 
+    def __str__(self) -> str:
+        return describe(self.value, self.interval)
 
-def progress(show: bool | None, stage: str, total: int, unit: str) -> tqdm:
-    """:param show: None shows the bar once the stage has lasted a while"""
-    return tqdm(desc=stage, total=total, unit=unit, leave=False, delay=0 if show else PATIENCE, disable=show is False)
+    def to_dict(self) -> dict[str, object]:
+        return {"value": self.value, "interval": self.interval}
 
 
 class HeldOut(NamedTuple):
-    """Q(s, a) from critics that had not seen the episode, and the discounted return that followed."""
+    """V(s) from a critic that had not seen the episode, and the discounted return that followed."""
 
     predicted: np.ndarray
     observed: np.ndarray
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
     """
-    A policy's value, its 95% interval, and its value functions, all in the env's raw units.
+    A policy's figures with their 95% intervals, and its value functions, all in the env's raw units.
 
-    :param coverage: With an env, the share of random actions, at the states visited, that the data covers: ``q`` of the
-        others is extrapolation. With logs, the share of what the policy does that they cover.
-    :param notes: Warnings, which the summary prints too
     :param data: The transitions used, with the policy's ``next_actions``
-    :param returns: Each episode's discounted return; None from logs
-    :param held_out: A sample of predicted and observed returns; None from logs
+    :param episodes: None from logs
     """
 
-    estimate: Estimate
-    coverage: float
-    notes: tuple[str, ...]
+    findings: Findings
     data: Transitions
     actor: BatchPolicy
     settings: Settings
-    trusted: bool = True
-    returns: np.ndarray | None = None
-    held_out: HeldOut | None = None
-    fitted: NeuralTDCritic | None = None
+    episodes: Episodes | None = None
+
+    def measure(self, figure: str) -> Measurement:
+        """:param figure: "episode_return", "episode_length", "value" or the name of a metric"""
+        figure = find_figure(figure, self.findings.estimates, "figure")
+        estimate = self.findings.estimates[figure]
+        has_interval = not self.findings.doubts and len(estimate.samples) > 1
+        samples = None if self.episodes is None else self.episodes.outcomes.totals[figure]
+        return Measurement(estimate.value, estimate.interval() if has_interval else None, samples)
+
+    @property
+    def episode_return(self) -> Measurement | None:
+        """Undiscounted, and ``Monitor``'s if the env has one. None from logs, or if some episodes never end."""
+        return self.measure(EPISODE_RETURN) if EPISODE_RETURN in self.findings.estimates else None
+
+    @property
+    def episode_length(self) -> Measurement | None:
+        return self.measure(EPISODE_LENGTH) if EPISODE_LENGTH in self.findings.estimates else None
+
+    @property
+    def metrics(self) -> dict[str, Measurement]:
+        """The sum over an episode of each key of ``info`` that was asked for, and "is_success" if the env reports it."""
+        figures = [figure for figure in self.findings.estimates if figure.startswith(METRIC)]
+        return {figure.removeprefix(METRIC): self.measure(figure) for figure in figures}
+
+    @property
+    def estimate(self) -> Estimate:
+        return self.findings.estimates[VALUE]
 
     @property
     def value(self) -> float:
@@ -91,18 +106,28 @@ class Evaluation:
         return self.estimate.value
 
     @property
-    def interval(self) -> tuple[float, float] | None:
-        """95%, or None where the logs cover the policy too poorly."""
-        return self.estimate.interval() if self.trusted else None
+    def interval(self) -> Interval | None:
+        """Of ``value``: 95%, or None where the logs cover the policy too poorly."""
+        return self.measure(VALUE).interval
+
+    @property
+    def returns(self) -> np.ndarray | None:
+        """Each episode's discounted return; None from logs."""
+        return self.measure(VALUE).samples
 
     @property
     def monte_carlo(self) -> float | None:
-        """The plain mean of the same episodes' discounted returns; None from logs."""
+        """The plain mean of ``returns``."""
         return None if self.returns is None else float(self.returns.mean())
 
     @property
-    def monte_carlo_interval(self) -> tuple[float, float] | None:
-        return None if self.returns is None else Estimate(self.returns).interval()
+    def monte_carlo_interval(self) -> Interval | None:
+        return None if self.episodes is None or self.interval is None else self.episodes.outcomes.mean(VALUE).interval()
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Warnings, which the summary prints too."""
+        return self.findings.notes + self.findings.doubts
 
     @property
     def gamma(self) -> float:
@@ -115,67 +140,134 @@ class Evaluation:
     @property
     def n_steps(self) -> int:
         """All the steps that were run or read."""
-        return len(self.data)
+        return len(self.data) if self.episodes is None else self.episodes.outcomes.n_steps
+
+    @property
+    def n_episodes(self) -> int | None:
+        return None if self.episodes is None else len(self.episodes.outcomes)
+
+    @cached_property
+    def coverage(self) -> float | None:
+        """
+        With an env, the share of random actions, at the states visited, that the data covers: ``q`` of the others is
+        extrapolation. With logs, the share of what the policy does that they cover.
+        """
+        if self.episodes is None:
+            return self.findings.coverage
+        critic = self.settings.make_critic(self.actor, of_actions=True)
+        return action_coverage(critic, self.actor.action_space, self.episodes, self.settings.seed)
 
     @cached_property
     def critic(self) -> NeuralTDCritic:
-        """The Q critic of all the data. With an env the value does not need it, so it is fitted on first use."""
-        if self.fitted is not None:
-            return self.fitted
-        critic = self.settings.make_critic(self.actor)
+        """The Q critic of all the data. With an env the figures do not need it, so it is fitted on first use."""
+        if self.findings.critic is not None:
+            return self.findings.critic
+        critic = self.settings.make_critic(self.actor, of_actions=True)
         critic.fit(self.data)
         return critic
 
-    def q(self, observations: Any, actions: Any) -> np.ndarray:
+    @cached_property
+    def _v_critic(self) -> NeuralTDCritic | None:
+        """For a policy whose actions cannot be drawn from an observation alone."""
+        if self.episodes is None or self.episodes.can_replay:
+            return None
+        critic = self.settings.make_critic(self.actor, of_actions=False)
+        critic.fit(CountedRows.of(self.episodes).data)
+        return critic
+
+    @cached_property
+    def held_out(self) -> HeldOut | None:
+        """A sample of predicted and observed returns. V looks past a time limit, so there the return is completed with it."""
+        if self.episodes is None:
+            return None
+        rows = CountedRows.of(self.episodes)
+        if rows.numbers.max() == 0:
+            raise ValueError("Holding an episode out needs two or more")
+        is_held = rows.numbers % N_FOLDS == 0
+        training = rows.data[np.flatnonzero(~is_held)[:MAX_ROWS]]
+        critic = self.settings.make_critic(self.actor, False, work=UPDATES_PER_ROW * len(training))
+        critic.fit(training)
+        held = rows.data[is_held]
+        sample = np.random.default_rng(0).permutation(len(held))[:N_HELD_OUT]
+        predicted = critic.predict(take(held.observations, sample))
+        return HeldOut(predicted, predicted + critic.advantages(held, gae_lambda=1)[sample])
+
+    def q(self, observations: Tree, actions: object) -> np.ndarray:
         """Q(s, a) for one sample or a batch of raw observations, shape (n,). It looks past any time limit."""
         return self.critic.predict(observations, actions)
 
-    def v(self, observations: Any, action_masks: Any = None, n_draws: int = 64) -> np.ndarray:
+    def v(self, observations: Tree, action_masks: object = None, n_draws: int = 64) -> np.ndarray:
         """
-        V(s), the mean of ``q`` over the policy's actions.
+        V(s), the mean of ``q`` over the policy's actions. For a policy with a memory, the mean return that followed s.
 
         :param action_masks: One for each observation, for a policy that takes them
         :param n_draws: Actions drawn for each observation
         """
-        observations = read(self.actor.observation_space, observations, "observations")
+        if self._v_critic is not None:
+            return self._v_critic.predict(observations)
+        batch = read_all(self.critic.observation_space, observations, "observations")
         if self.actor.uses_masks != (action_masks is not None):
             raise ValueError("action_masks must be given if the policy takes them, and only then")
-        masks = None if action_masks is None else as_array(action_masks, "action_masks").reshape(n_rows(observations), -1)
-        with acting(self.actor.network, self.settings.seed):
-            return expectation(self.q, self.actor, observations, count("n_draws", n_draws), masks)
+        masks = None if action_masks is None else as_array(action_masks, "action_masks").reshape(n_rows(batch), -1)
+        return self._expected_q(Situations(batch, masks), count("n_draws", n_draws))
 
-    def to_dict(self) -> dict[str, Any]:
+    def _expected_q(self, situations: Situations, n_draws: int) -> np.ndarray:
+        with self.actor.borrowed(self.settings.seed):
+            return self.actor.expectation(self.q, situations, n_draws)
+
+    def to_dict(self) -> dict[str, object]:
         """The figures, ready for JSON."""
-        names = "value interval monte_carlo monte_carlo_interval gamma deterministic n_steps coverage notes".split()
-        n_episodes = None if self.returns is None else len(self.returns)
-        extra = {"n_episodes": n_episodes, "time_limit": self.returns is not None, "seed": self.settings.seed}
-        return {name: getattr(self, name) for name in names} | extra
+        undiscounted = {EPISODE_RETURN: self.episode_return, EPISODE_LENGTH: self.episode_length}
+        names = "value interval monte_carlo monte_carlo_interval gamma deterministic n_steps n_episodes coverage notes"
+        return {
+            **{name: None if figure is None else figure.to_dict() for name, figure in undiscounted.items()},
+            "metrics": {name: figure.to_dict() for name, figure in self.metrics.items()},
+            **{name: getattr(self, name) for name in names.split()},
+            "time_limit": self.episodes is not None,
+            "seed": self.settings.seed,
+        }
 
     def __repr__(self) -> str:
-        lines = [f"Value        {describe(self.value, self.interval)}"]
-        if self.returns is None:
-            source, covered = f"{self.n_steps:,} logged steps; no time limit", "what the policy does"
+        table = [(label(figure), str(self.measure(figure))) for figure in self.findings.estimates]
+        if self.monte_carlo is not None and self.monte_carlo != self.value:
+            table.append(("Its Monte Carlo mean", describe(self.monte_carlo, self.monte_carlo_interval)))
+        covered = "what the policy does" if self.episodes is None else "the actions at visited states"
+        if self.coverage is not None:
+            table.append(("Coverage", f"{int(100 * self.coverage + 1e-9)}% of {covered}"))
+        if self.n_episodes is None:
+            source = [f"{self.n_steps:,} logged steps; no time limit; {self.conditions()}"]
         else:
-            lines.append(f"Monte Carlo  {describe(float(self.returns.mean()), self.monte_carlo_interval)}")
-            source = f"{self.n_steps:,} steps, {len(self.returns):,} episodes; time limit included"
-            covered = "the actions at visited states"
-        lines += [f"Coverage     {int(100 * self.coverage + 1e-9)}% of {covered}", f"{self.conditions()}, {source}"]
-        return "\n".join(lines + [f"Note: {note}" for note in self.notes])
+            source = [
+                f"{self.n_episodes:,} episodes, {self.n_steps:,} steps; time limit included; {self.conditions()}",
+                f"An outcome of fewer than {100 * rarest_seen(self.n_episodes):.2g}% of episodes could have been missed.",
+            ]
+        return "\n".join([*align(table), *source, *(f"Note: {note}" for note in self.notes)])
 
     def conditions(self) -> str:
-        return f"Discounted return in raw reward units: gamma = {self.gamma:g}, deterministic = {self.deterministic}"
+        return f"raw reward units, gamma = {self.gamma:g}, deterministic = {self.deterministic}"
 
-    def plot_returns(self, ax: Any = None) -> "Figure":
+    def plot_returns(self, ax: "Axes | None" = None) -> "Figure":
         """Predicted against observed returns on held-out episodes."""
         if self.held_out is None:
             raise ValueError("Logs hold no returns of the evaluated policy, so this plot needs an evaluation with an env")
         return plots.held_out(*self.held_out, ax)
 
-    def plot_convergence(self, ax: Any = None) -> "Figure":
-        """The value and its interval as episodes are added."""
-        return plots.convergence(self.estimate, self.returns, self.trusted, ax)
+    def plot_convergence(self, ax: "Axes | None" = None, figure: str = VALUE) -> "Figure":
+        """A figure and its interval as episodes are added. ``figure`` is as for ``measure``."""
+        figure = find_figure(figure, self.findings.estimates, "figure")
+        curves = {"Estimate": self.findings.estimates[figure]}
+        if self.episodes is not None:
+            curves["Monte Carlo"] = self.episodes.outcomes.mean(figure)
+        unit = "Logged episodes or blocks" if self.episodes is None else "Episodes"
+        return plots.convergence(curves, not self.findings.doubts, (unit, label(figure)), ax)
 
-    def plot_values(self, inputs: Any = (0, 1), grid: Any = None, labels: Any = None, ax: Any = None) -> "Figure":
+    def plot_values(
+        self,
+        inputs: Sequence[int] = (0, 1),
+        grid: Sequence[int] | None = None,
+        labels: Sequence[str] | None = None,
+        ax: "Axes | None" = None,
+    ) -> "Figure":
         """
         A map of V over the states visited.
 
@@ -183,17 +275,11 @@ class Evaluation:
         :param grid: (rows, columns) of a grid world with Discrete states; square by default
         :param labels: Names for the two axes
         """
-        if self.actor.uses_masks:  # the masks of the states are not kept, and the actions taken are draws under them
-            return plots.value_map(self.data, self.actor.observation_space, self.q, inputs, grid, labels, ax)
-        return plots.value_map(
-            self.data, self.actor.observation_space, lambda s, _: self.v(s, n_draws=8), inputs, grid, labels, ax
-        )
+        situations = Situations(self.data.observations) if self.episodes is None else self.episodes.situations
 
+        def values(rows: slice) -> np.ndarray:
+            if self._v_critic is not None:
+                return self.v(take(self.data.observations, rows))
+            return self._expected_q(situations.take(rows), MAP_DRAWS)
 
-def describe(value: float, interval: tuple[float, float] | None) -> str:
-    """A value and its interval, with as many digits as the interval calls for."""
-    if interval is None:
-        return f"{value:.4g}  (no interval)"
-    size = max(abs(value), *map(abs, interval), 1e-300)
-    digits = int(np.clip(np.floor(np.log10(size)) - np.floor(np.log10(max(interval[1] - interval[0], 1e-5 * size))) + 2, 4, 7))
-    return f"{value:.{digits}g}  (95% interval {interval[0]:.{digits}g} to {interval[1]:.{digits}g})"
+        return plots.value_map(self.data.observations, self.actor.observation_space, values, inputs, grid, labels, ax)

@@ -1,5 +1,7 @@
 """Evaluate one policy."""
 
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -7,84 +9,139 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_neural_td.acting.normalization import find_normalizer
+from sb3_neural_td.acting.opening import EnvSource
 from sb3_neural_td.core.options import checked, count
 from sb3_neural_td.data.logs import read_logs
-from sb3_neural_td.evaluation.agent import Agent, acting
+from sb3_neural_td.evaluation.episodes import Budget
+from sb3_neural_td.evaluation.estimator import Settings
+from sb3_neural_td.evaluation.loading import PolicySource, StatisticsSource, make_agent
 from sb3_neural_td.evaluation.offline import evaluate_offline
-from sb3_neural_td.evaluation.online import evaluate_online
-from sb3_neural_td.evaluation.result import Evaluation, Settings
+from sb3_neural_td.evaluation.online import MAX_KEPT_FOR_CRITIC, Plan, check_metrics, evaluate_online
+from sb3_neural_td.evaluation.precision import Targets
+from sb3_neural_td.evaluation.result import Evaluation
 
 DEFAULT_GAMMA = 0.99
-NO_STATISTICS = (
-    "The model was trained under VecNormalize, but was given raw observations here. "
-    "Unless that had norm_obs=False, this value is wrong: pass the statistics as vec_normalize."
-)
+DEFAULT_STEPS = 50_000
+#: The most steps that are spent on a precision, unless the user sets a budget
+PRECISION_STEPS = 5_000_000
 
 
 def evaluate(
-    policy: Any,
-    env: Any = None,
+    policy: PolicySource,
+    env: EnvSource | None = None,
     gamma: float | None = None,
-    n_steps: int = 50_000,
+    n_steps: int | None = None,
     deterministic: bool = False,
     seed: int | None = None,
     *,
-    data: Any = None,
+    n_episodes: int | None = None,
+    precision: float | Mapping[str, float] | None = None,
+    metrics: Iterable[str] = (),
+    n_envs: int | None = None,
+    use_critic: bool | None = None,
     exploration: float = 0.0,
-    vec_normalize: Any = None,
-    starts: Any = None,
+    data: object = None,
+    vec_normalize: StatisticsSource = None,
+    starts: object = None,
     observation_space: spaces.Space | None = None,
     action_space: spaces.Space | None = None,
-    critic_kwargs: dict[str, Any] | None = None,
+    critic_kwargs: Mapping[str, Any] | None = None,
     progress_bar: bool | None = None,
 ) -> Evaluation:
     """
-    Estimate a policy's expected discounted return, with a 95% interval, and its value functions.
+    Estimate a policy's episode return, discounted value and other figures, each with a 95% interval.
 
     The model, its ``VecNormalize`` statistics and the global random state are left as they were.
 
-    :param policy: An SB3 or contrib model, the path of its zip, anything with their ``predict``, or a function of one
-        observation. Loading a zip or a pickle file can run code.
-    :param env: An id (the fastest), a Gymnasium env or vector env, or an SB3 ``VecEnv``
-    :param gamma: By default the model's, else 0.99
-    :param n_steps: About how many steps to run in ``env``. Every episode that is started is finished.
+    :param policy: An SB3, contrib or SBX model, the path of its zip, anything with their ``predict``, or a function of one
+        observation. In an env it may keep state. Loading a zip or a pickle file can run code.
+    :param env: An id or a function that makes an env (the fastest), a Gymnasium env or vector env, or an SB3 ``VecEnv``
+    :param gamma: The discount of ``value``; by default the model's, else 0.99
+    :param n_steps: About how many steps to run; 50,000 if nothing else is asked for. Every episode is finished.
     :param deterministic: Passed to ``predict``
-    :param data: In place of ``env``: ``Transitions`` or their file, a ``ReplayBuffer`` or its file, or a Minari dataset
+    :param n_episodes: How many episodes to run
+    :param precision: Run until the interval of the episode return has this half-width, or give one for each figure by
+        name. ``n_steps`` and ``n_episodes`` are then limits.
+    :param metrics: Keys of ``info`` to sum over each episode
+    :param n_envs: The most copies to make of an id or with a function; 64 by default
+    :param use_critic: Whether the critic narrows the intervals. By default it does under a budget of steps, and otherwise
+        where more episodes would cost more than it does.
     :param exploration: Spend half of the steps taking a random action with this probability, so that ``q`` is learned for
-        actions that the policy avoids. The value comes from the other half.
-    :param vec_normalize: The ``VecNormalize`` of training, or its file, if neither the env nor the model has it
+        actions that the policy avoids. The figures come from the other half.
+    :param data: In place of ``env``: ``Transitions`` or their file, a ``ReplayBuffer`` or its file, or a Minari dataset
+    :param vec_normalize: The ``VecNormalize`` of training or its file, if it cannot be found; False if the policy reads raw
+        observations
     :param starts: With ``data``: the first observations to average over, by default those of the logged episodes
     :param observation_space: With ``data``, if neither it nor the policy has spaces and the arrays do not make them plain
     :param action_space: Likewise
     :param critic_kwargs: Options of ``NeuralTDCritic``
-    :param progress_bar: By default, shown for a stage that lasts more than a few seconds
+    :param progress_bar: By default, shown on a terminal for a stage that lasts more than a few seconds
     """
     check_source(env, data)
-    agent = policy if isinstance(policy, Agent) else Agent(policy, vec_normalize)
-    gamma = checked("gamma", next(value for value in (gamma, agent.gamma, DEFAULT_GAMMA) if value is not None))
+    agent = make_agent(policy, vec_normalize)
+    gamma = choose_gamma(gamma, agent.gamma)
     settings = Settings(gamma, bool(deterministic), choose_seed(seed), dict(critic_kwargs or {}), progress_bar)
-    exploration = checked("exploration", exploration, (Real, 0, 1))
+    plan = make_plan(n_steps, n_episodes, precision, metrics, n_envs, use_critic, exploration)
     given = {"observation_space": observation_space, "action_space": action_space}
     given = {name: space for name, space in given.items() if space is not None}
-    if data is None and (given or starts is not None):
-        raise ValueError("starts, observation_space and action_space go with data; an env has its own")
-    if data is not None and exploration:
-        raise ValueError("exploration needs an env")
-    with acting(agent.policy, settings.seed):
-        if data is None:
-            result = evaluate_online(agent, env, count("n_steps", n_steps), exploration, settings)
-        else:
-            result = evaluate_offline(agent, replace(read_logs(data), **given), starts, settings)  # type: ignore[arg-type]
-    wrapper = find_normalizer(env)
-    if agent.lacks_statistics and (wrapper is None or wrapper.ret_rms.count < 1):  # a fresh wrapper has none either
-        return replace(result, notes=(NO_STATISTICS, *result.notes))
-    return result
+    if env is not None:
+        if given or starts is not None:
+            raise ValueError("starts, observation_space and action_space go with data; an env has its own")
+        result = evaluate_online(agent, env, replace(plan, is_repeatable=seed is not None), settings)
+        check_metrics(plan.metrics, [result])
+        return result
+    for_env = {"n_episodes": n_episodes, "precision": precision, "metrics": plan.metrics, "n_envs": n_envs}
+    for name, value in {**for_env, "exploration": exploration}.items():
+        if value:
+            raise ValueError(f"{name} needs an env")
+    return evaluate_offline(agent, replace(read_logs(data), **given), starts, settings)  # type: ignore[arg-type]
 
 
-def check_source(env: Any, data: Any) -> None:
+def make_plan(
+    n_steps: int | None = None,
+    n_episodes: int | None = None,
+    precision: float | Mapping[str, float] | None = None,
+    metrics: Iterable[str] = (),
+    n_envs: int | None = None,
+    use_critic: bool | None = None,
+    exploration: float = 0.0,
+) -> Plan:
+    """Check the arguments of ``evaluate`` that hold with an env."""
+    steps_are_scarce = n_episodes is None and precision is None
+    if n_steps is None and n_episodes is None:
+        n_steps = DEFAULT_STEPS if precision is None else PRECISION_STEPS
+    budget = Budget(
+        math.inf if n_steps is None else count("n_steps", n_steps),
+        math.inf if n_episodes is None else count("n_episodes", n_episodes),
+    )
+    names = (metrics,) if isinstance(metrics, str) else tuple(metrics or ())
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError(f"metrics must be a list of keys of info, got {metrics!r}")
+    exploration = checked("exploration", exploration, (Real, 0, 1))
+    if exploration and not steps_are_scarce:
+        raise ValueError("exploration takes half of n_steps, so it cannot go with n_episodes or precision")
+    if use_critic is None and steps_are_scarce:
+        use_critic = True
+    plan = Plan(budget, _check_precision(precision), tuple(dict.fromkeys(names)), exploration, n_envs, use_critic)
+    return replace(plan, max_bytes=MAX_KEPT_FOR_CRITIC) if use_critic else plan
+
+
+def _check_precision(precision: float | Mapping[str, float] | None) -> Targets | None:
+    if precision is None:
+        return None
+    targets: Targets = dict(precision.items()) if isinstance(precision, Mapping) else {None: precision}
+    if not targets:
+        raise ValueError("precision names no figure")
+    return {name: checked("precision", width, (Real, 1e-30, 1e30)) for name, width in targets.items()}
+
+
+def check_source(env: object, data: object) -> None:
     if (env is None) == (data is None):
         raise ValueError("Give either env or data" + ("" if env is None else ", not both"))
+
+
+def choose_gamma(given: float | None, own: float | None) -> float:
+    return checked("gamma", next(gamma for gamma in (given, own, DEFAULT_GAMMA) if gamma is not None))
 
 
 def choose_seed(seed: int | None) -> int:

@@ -1,0 +1,109 @@
+"""A policy that plays many episodes at once, with a memory for each."""
+
+import inspect
+from collections.abc import Callable
+
+import numpy as np
+
+from sb3_neural_td.acting.batches import Situations
+from sb3_neural_td.acting.memory import Contents, Memory
+from sb3_neural_td.acting.policies import BatchPolicy
+from sb3_neural_td.acting.seeding import seeded
+
+#: Rows on which ``depends_on_history`` tries a policy
+N_PROBES = 200
+
+
+class Player:
+    """
+    A policy that takes ``state`` and ``episode_start`` keeps its own memory, and is called as ``evaluate_policy`` calls it.
+
+    Any other is watched. Once it writes to its attributes, its closure or its globals, each env gets a copy of those, and
+    each episode begins with them as they were found, followed by the policy's ``reset()`` if it has one.
+    """
+
+    def __init__(self, policy: BatchPolicy, memory: Memory, n_envs: int) -> None:
+        self.policy = policy
+        self.memory = memory
+        self._reset = None if policy.is_sb3 else _reset_method(policy.policy)
+        self._state: object = None
+        self._saved: list[list[Contents]] = [[] for _ in range(n_envs)]
+        # A row of a recurrent state belongs to one env, so such a policy is asked about the idle ones too.
+        self._wants_all_rows = policy.takes_state
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether the policy has shown so far that it keeps state."""
+        return self._state is not None or bool(self.memory.written) or self.memory.is_sealed
+
+    def act(self, situations: Situations, envs: np.ndarray) -> np.ndarray:
+        """The actions of ``envs``. ``situations`` has a row for every env."""
+        if self._wants_all_rows:
+            actions, self._state = self.policy.predict(situations, self._state)
+            self.memory.discover()
+            self._wants_all_rows = self._state is not None or not self.policy.is_sb3
+            return actions[envs]
+        if not self.memory.written and self._reset is None:
+            actions = self._act_together(situations.take(envs))
+            if not self.memory.written or self.memory.is_sealed:
+                return actions
+        return self._act_apart(situations, envs)
+
+    def _act_together(self, situations: Situations) -> np.ndarray:
+        if self.policy.batched or situations.n_rows == 1:
+            parts = [self.policy.predict(situations)[0]]
+        else:
+            parts = [self.policy.predict(situations.take(np.s_[:1]))[0]]
+            self.memory.discover()  # now too, because a second call could undo what the first one wrote
+            parts.append(self.policy.predict(situations.take(np.s_[1:]))[0])
+        self.memory.discover()
+        return np.concatenate(parts)
+
+    def _act_apart(self, situations: Situations, envs: np.ndarray) -> np.ndarray:
+        actions = []
+        for env in envs:
+            row = situations.take(np.s_[env : env + 1])
+            begins = row.first is not None and bool(row.first[0])
+            self.memory.load([] if begins else self._saved[env])
+            if begins and self._reset is not None:
+                self._reset()
+            actions.append(self.policy.predict(row)[0])
+            self.memory.discover()
+            self._saved[env] = self.memory.save()
+        return np.concatenate(actions)
+
+
+def _reset_method(policy: object) -> Callable[[], object] | None:
+    """The ``reset`` of a controller, or of the object whose method the policy is, if it needs no arguments."""
+    reset = getattr(getattr(policy, "__self__", policy), "reset", None)
+    if not inspect.ismethod(reset) or (hasattr(reset.__self__, "step") and hasattr(reset.__self__, "observation_space")):
+        return None
+    parameters = inspect.signature(reset).parameters.values()
+    named = [parameter for parameter in parameters if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)]
+    return reset if all(parameter.default is not parameter.empty for parameter in named) else None
+
+
+def depends_on_history(policy: BatchPolicy, situations: Situations) -> bool:
+    """Whether what the policy writes down changes its actions, as a cache or a count of its calls does not."""
+    memory = Memory(policy.policy)
+    rows = np.random.default_rng(0).integers(situations.n_rows, size=N_PROBES)
+    probes = [situations.take(np.s_[row : row + 1]) for row in rows]
+    try:
+        policy.act(probes[0])
+        memory.discover()
+        policy.act(situations.take(rows))
+        memory.discover()
+        if not memory.written:
+            return memory.is_sealed
+        with seeded(0, policy.policy):
+            remembering = [policy.act(probe) for probe in probes]
+        with seeded(0, policy.policy):
+            forgetting = [_act_afresh(policy, memory, probe) for probe in probes]
+        return not np.array_equal(remembering, forgetting)
+    finally:
+        memory.forget()
+
+
+def _act_afresh(policy: BatchPolicy, memory: Memory, situations: Situations) -> np.ndarray:
+    memory.forget()
+    return policy.act(situations)

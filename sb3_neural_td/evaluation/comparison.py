@@ -1,0 +1,92 @@
+"""What ``compare`` returns."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from sb3_neural_td.evaluation import plots
+from sb3_neural_td.evaluation.estimator import METRIC, find_figure
+from sb3_neural_td.evaluation.result import Evaluation
+from sb3_neural_td.evaluation.statistics import Interval, difference_interval
+from sb3_neural_td.evaluation.summary import align, describe, label
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+class Difference(NamedTuple):
+    """One policy's figure minus another's, and its 95% interval: None if either figure has none."""
+
+    value: float
+    interval: Interval | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """
+    :param results: Each policy's evaluation by name, in the order given
+    :param by: The figure that ranks them
+    :param dropped: The policies that were dropped early, and after how many episodes
+    """
+
+    results: Mapping[Hashable, Evaluation]
+    by: str
+    dropped: Mapping[Hashable, int] = field(default_factory=dict)
+
+    def __getitem__(self, name: Hashable) -> Evaluation:
+        if name not in self.results:
+            raise KeyError(f"No policy is named {name!r}; the names are {list(self.results)}")
+        return self.results[name]
+
+    @property
+    def ranking(self) -> list[Hashable]:
+        """The names, from the highest figure down. Those that were dropped early come after the others."""
+        return sorted(self.results, key=lambda name: (name in self.dropped, -self[name].measure(self.by).value))
+
+    @property
+    def best(self) -> Hashable:
+        return self.ranking[0]
+
+    def difference(self, first: Hashable, second: Hashable, figure: str | None = None) -> Difference:
+        """
+        The interval holds for this one pair. It makes no allowance for picking the pair after seeing the values.
+
+        :param figure: As for ``Evaluation.measure``; by default the one that ranks
+        """
+        results = (self[first], self[second])
+        figure = find_figure(figure or self.by, results[0].findings.estimates, "figure")
+        has_interval = all(result.measure(figure).interval is not None for result in results)
+        estimates = [result.findings.estimates[figure] for result in results]
+        return Difference(estimates[0].value - estimates[1].value, difference_interval(*estimates) if has_interval else None)
+
+    def to_dict(self) -> dict[str, object]:
+        """The figures, best first, ready for JSON."""
+        best, *others = self.ranking
+        gaps = {best: None, **{name: self.difference(name, best)._asdict() for name in others}}
+        rows = [
+            {"name": str(name), **self[name].to_dict(), "minus_best": gap, "dropped": name in self.dropped}
+            for name, gap in gaps.items()
+        ]
+        return {"by": self.by.removeprefix(METRIC), "ranking": rows}
+
+    def __repr__(self) -> str:
+        ranking = self.ranking
+        best = self[ranking[0]]
+        table = [("Policy", label(self.by), "Minus the best", "" if best.episodes is None else "Episodes")]
+        for name in ranking:
+            gap = "" if name == ranking[0] else describe(*self.difference(name, ranking[0]))
+            episodes = "" if best.episodes is None else f"{self[name].n_episodes:,}"
+            table.append((str(name), str(self[name].measure(self.by)), gap, episodes + ", dropped" * (name in self.dropped)))
+        if best.episodes is None:
+            source = f"{best.n_steps:,} logged steps; no time limit"
+        else:
+            source = f"{sum(result.n_steps for result in self.results.values()):,} steps in all; time limit included"
+        notes = [f"Note on {name}: {note}" for name in ranking if name not in self.dropped for note in self[name].notes]
+        return "\n".join([*align(table), f"{source}; {best.conditions()}", *notes])
+
+    def plot(self, ax: "Axes | None" = None) -> "Figure":
+        """The figures with their intervals, best first."""
+        figures = [self[name].measure(self.by) for name in self.ranking]
+        values = [figure.value for figure in figures]
+        return plots.ranking(list(map(str, self.ranking)), values, [figure.interval for figure in figures], label(self.by), ax)

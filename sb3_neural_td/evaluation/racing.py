@@ -1,0 +1,67 @@
+"""Sharing a budget between policies in rounds, and dropping those that are clearly behind."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from sb3_neural_td.evaluation.episodes import Budget
+from sb3_neural_td.evaluation.outcomes import Outcomes
+from sb3_neural_td.evaluation.statistics import Estimate, paired_influences, quantile
+
+#: The rounds after the first. Each gets an equal share of what is left.
+N_ROUNDS = 8
+#: The episodes of each policy in the first round: this share of its budget if that is in episodes, and at least so many
+FIRST_SHARE = 0.15
+FIRST_EPISODES = 3
+#: A policy is dropped once a gap as large as its own to the leader would have less than this chance between equals
+DROP_CHANCE = 0.1
+#: So many stay to the end, so that the result says how far ahead the best is
+N_FINALISTS = 2
+
+#: Runs these policies, by their places, for so many episodes each with the seeds of this round
+Play: TypeAlias = Callable[[list[int], int, int], Sequence[Outcomes]]
+
+
+def race(n_policies: int, budget: Budget, play: Play, score: Callable[[Outcomes], Estimate]) -> list[int]:
+    """
+    Return the places of the policies that stayed to the end.
+
+    :param budget: For each policy on average
+    :param score: The figure that ranks them
+    """
+    runs: list[list[Outcomes]] = [[] for _ in range(n_policies)]
+    staying = list(range(n_policies))
+    n_episodes = min(FIRST_EPISODES, budget.n_episodes)
+    if budget.n_steps == math.inf:
+        n_episodes = max(n_episodes, FIRST_SHARE * budget.n_episodes)
+    for index in range(N_ROUNDS + 1):
+        for place, outcomes in zip(staying, play(staying, int(n_episodes), index), strict=True):
+            runs[place].append(outcomes)
+        totals = [Outcomes.join(each) for each in runs]
+        affordable = _affordable(totals, staying, budget)
+        if index == N_ROUNDS or affordable < 1:
+            break
+        staying = _contenders({place: score(totals[place]) for place in staying})
+        n_episodes = max(_affordable(totals, staying, budget) / (N_ROUNDS - index), 1)
+    return staying
+
+
+def _affordable(totals: list[Outcomes], staying: list[int], budget: Budget) -> float:
+    """How many more episodes each of the policies that stay can have."""
+    steps_left = budget.n_steps * len(totals) - sum(each.n_steps for each in totals)
+    episodes_left = budget.n_episodes * len(totals) - sum(map(len, totals))
+    steps_each_round = sum(totals[place].n_steps / len(totals[place]) for place in staying)
+    return min(steps_left / steps_each_round, episodes_left / len(staying))
+
+
+def _contenders(scores: dict[int, Estimate]) -> list[int]:
+    ranked = sorted(scores, key=lambda place: -scores[place].value)
+    leader = scores[ranked[0]]
+    return sorted(ranked[:N_FINALISTS] + [place for place in ranked[N_FINALISTS:] if not _is_behind(scores[place], leader)])
+
+
+def _is_behind(score: Estimate, leader: Estimate) -> bool:
+    error = np.sqrt(np.sum(paired_influences(leader, score) ** 2))
+    return leader.value - score.value > quantile(len(score.samples) - 1, DROP_CHANCE) * error
