@@ -131,6 +131,12 @@ def test_the_memory_is_left_as_it_was_and_collect_keeps_it_too():
     assert collect(functools.partial(with_history, history), Echo, 100, n_envs=4).rewards.all() and history == [0]
 
 
+def test_a_policys_own_records_are_not_lost():
+    shown = []
+    data = collect(lambda observation: shown.append(observation) or 0, Echo, 100, n_envs=4)
+    assert shown == data.observations.tolist()
+
+
 def test_state_that_a_second_call_undoes_or_that_shows_late():
     class Alternates:
         def __init__(self):

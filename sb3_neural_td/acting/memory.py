@@ -42,6 +42,7 @@ Contents: TypeAlias = list[Any] | bytes
 class Place:
     """Somewhere that a policy can write to, and what it held at first."""
 
+    holder: object
     read: Callable[[], Contents]
     write: Callable[[Any], object]
     initial: Contents
@@ -83,6 +84,13 @@ class Memory:
         """Go back to what ``save`` gave. Places discovered since then go back to the start, so ``[]`` forgets all."""
         for index, place in enumerate(self.written):
             place.write(saved[index] if index < len(saved) else place.initial)
+
+    def appended(self, saved: list[Contents]) -> Iterator[tuple[list[object], list[object]]]:
+        """Each list that has grown since ``load(saved)``, and its new items."""
+        for index, place in enumerate(self.written):
+            if isinstance(place.holder, list):
+                before = saved[index] if index < len(saved) else place.initial
+                yield place.holder, place.holder[len(before) :]
 
     def forget(self) -> None:
         """Leave the policy as it was found."""
@@ -163,7 +171,7 @@ def _place(item: object) -> Place | None:
     if accessors is None:
         return None
     read, write = accessors
-    return Place(read, write, read())
+    return Place(item, read, write, read())
 
 
 def _accessors(item: Any) -> tuple[Callable[[], Contents], Callable[[Any], object]] | None:

@@ -9,6 +9,7 @@ from sb3_neural_td.acting.batches import Situations
 from sb3_neural_td.acting.memory import Contents, Memory
 from sb3_neural_td.acting.policies import BatchPolicy
 from sb3_neural_td.acting.seeding import seeded
+from sb3_neural_td.encoding.arrays import concatenate
 
 #: Rows on which ``depends_on_history`` tries a policy
 N_PROBES = 200
@@ -30,6 +31,9 @@ class Player:
         self._saved: list[list[Contents]] = [[] for _ in range(n_envs)]
         # A row of a recurrent state belongs to one env, so such a policy is asked about the idle ones too.
         self._wants_all_rows = policy.takes_state
+        #: What the policy has appended to each list, by the list's id, and the first rows that it was shown
+        self._logs: dict[int, tuple[list[object], list[object]]] = {}
+        self._shown: list[Situations] = []
 
     @property
     def has_memory(self) -> bool:
@@ -64,13 +68,29 @@ class Player:
         for env in envs:
             row = situations.take(np.s_[env : env + 1])
             begins = row.first is not None and bool(row.first[0])
-            self.memory.load([] if begins else self._saved[env])
+            saved = [] if begins else self._saved[env]
+            self.memory.load(saved)
             if begins and self._reset is not None:
                 self._reset()
             actions.append(self.policy.predict(row)[0])
             self.memory.discover()
             self._saved[env] = self.memory.save()
+            for log, items in self.memory.appended(saved):
+                self._logs.setdefault(id(log), (log, []))[1].extend(items)
+            if len(self._shown) < N_PROBES:
+                self._shown.append(situations.take(np.array([env])))
         return np.concatenate(actions)
+
+    def forget(self) -> None:
+        """Put back the memory as it was found, unless the policy keeps its own."""
+        if not self.policy.takes_state:
+            self.memory.forget()
+
+    def keep_logs(self) -> None:
+        """After ``forget``: if the lists that the policy appended to are only its records, give them their items."""
+        if self._logs and not depends_on_history(self.policy, Situations(*concatenate(self._shown))):
+            for log, items in self._logs.values():
+                log.extend(items)
 
 
 def _reset_method(policy: object) -> Callable[[], object] | None:

@@ -129,10 +129,14 @@ def running(
         policy = BatchPolicy(agent.policy, observation_space, action_space, deterministic, normalize)
         stack.enter_context(policy.borrowed(policy_seed, given, *getattr(given.unwrapped, "envs", [])[:1]))
         memory = Memory(agent.policy)
-        stack.callback(memory.forget)
         if n_envs is None:
             n_envs = 1 if memory.is_sealed else min(choose_n_envs(declared_time_limit(given)), MAX_ENVS)
         pool = open_pool(source, env, agent, n_envs, env_seed, stack)
         if memory.is_sealed and pool.n_envs > 1 and not policy.batched:
             raise ValueError("The policy draws on an iterator, which cannot be copied for each env: pass a single env")
-        yield Runner(Player(policy, memory, pool.n_envs), pool, keys)
+        player = Player(policy, memory, pool.n_envs)
+        try:
+            yield Runner(player, pool, keys)
+        finally:
+            player.forget()
+        player.keep_logs()
