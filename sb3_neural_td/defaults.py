@@ -87,7 +87,7 @@ DEFAULTS: tuple[Rule, ...] = (
 MINI_BATCH_NETWORK: NetworkKind = "torch"
 #: DQN's critics. A second one allows double Q-learning, at twice the cost.
 DQN_CRITICS: dict[NetworkKind, int] = {"wide": 2, "deep": 2, "torch": 1}
-#: With many envs, one of SB3's gradient steps stands for at most so many env steps of the critic's work
+#: With many envs, one of SB3's gradient steps pays for so many env steps of the critic's work
 STEPS_PER_GRADIENT_STEP: dict[Use, int] = {"dqn": 8, "sac": 16}
 
 
@@ -97,6 +97,8 @@ class ReplayDefaults:
 
     #: A compiled network backs up the rows for so many steps at a time
     block_steps: int = 8
+    #: Beyond what SB3's gradient steps pay for, up to so many envs share one step's work
+    most_envs_sharing: int = 16
     #: This share of the rows is drawn from the newest part of the buffer, which holds at least so many
     recent_share: float = 0.5
     recent_part: float = 1 / 8

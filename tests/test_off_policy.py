@@ -1,3 +1,5 @@
+import copy
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -5,14 +7,17 @@ import stable_baselines3 as sb3
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.noise import NormalActionNoise
+from stable_baselines3.common.utils import polyak_update
 from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks.tabular import Table
 from sb3_neural_td import DDPG, DQN, SAC, TD3, collect
+from sb3_neural_td.algorithms.actors import CompiledActor
 from tests.envs import one_step
 from tests.toys import UNIT, guess, same, steady
 
@@ -160,3 +165,112 @@ def test_a_deterministic_actor_keeps_its_gradient_at_the_bounds():
     )
     before_tanh = model.actor.mu[:-1](th.tensor([[90.0], [110.0]]))  # the highest action is always the best
     assert 2 < before_tanh.min() < before_tanh.max() < 5
+
+
+@pytest.mark.parametrize("algorithm", [SAC, TD3])
+@pytest.mark.parametrize("policy_kwargs", [{}, {"activation_fn": th.nn.ReLU, "optimizer_class": th.optim.SGD}])
+def test_the_compiled_actor_takes_the_steps_of_autograd(algorithm, policy_kwargs, monkeypatch):
+    def train(n_steps):
+        env = VecNormalize(guess(action_space=spaces.Box(np.float32([-2, 0]), np.float32([3, 1]))))
+        model = algorithm("MlpPolicy", env, buffer_size=500, seed=0, policy_kwargs={"net_arch": [16, 16]} | policy_kwargs)
+        model.learn(n_steps)
+        return model, th.cat([weights.detach().flatten() for weights in model.actor.parameters()])
+
+    start, (model, compiled) = train(0)[1], train(140)
+    assert model._compiled is not None
+    monkeypatch.setattr(CompiledActor, "of", lambda _: None)
+    other, by_autograd = train(140)
+    assert (compiled - by_autograd).norm() < 0.01 * (compiled - start).norm()
+    for name in ("train/actor_loss", "train/ent_coef"):
+        assert model.logger.name_to_value[name] == pytest.approx(other.logger.name_to_value[name], rel=0.01)
+
+
+def test_what_the_script_sets_is_kept():
+    silent = SAC("MlpPolicy", guess(), buffer_size=100)
+    assert (silent.batch_size, silent.target_entropy, silent.actor.net_arch) == (128, -0.5, [128, 128])
+    assert silent.policy_kwargs == {"use_sde": False}
+    given = {"batch_size": 256, "target_entropy": "auto", "ent_coef": "auto", "gradient_steps": 1, "n_steps": 1}
+    model = SAC("MlpPolicy", guess(), 3e-4, 500, policy_kwargs={"net_arch": [8], "activation_fn": th.nn.Tanh}, **given)
+    assert (model.batch_size, model.target_entropy, model.learning_rate, model.log_ent_coef.item()) == (256, -1, 3e-4, 0)
+    model.learn(140)
+    assert [type(layer) for layer in model.actor.latent_pi] == [th.nn.Linear, th.nn.Tanh]
+    assert (
+        model.actor.optimizer.state[model.actor.mu.weight]["step"] == 10 and model.logger.name_to_value["critic/n_steps"] == 1
+    )
+
+
+def test_hooks_and_a_freeze_in_mid_run_take_effect():
+    model, calls = SAC("MlpPolicy", guess(), **small()).learn(120), []
+    handle = model.actor.mu.register_forward_hook(lambda *_: calls.append(1))
+    model.learn(20, reset_num_timesteps=False)
+    assert calls
+    handle.remove()
+    model.learn(20, reset_num_timesteps=False).actor.requires_grad_(False)
+    before, work = copy.deepcopy(model.actor.state_dict()), model.critic.n_updates
+    model.learn(100, reset_num_timesteps=False)
+    assert same(model.actor.state_dict(), before) and model.critic.n_updates > work
+
+
+def test_an_actor_that_was_cloned_on_raw_inputs_is_not_standardised_later():
+    fresh, cloned = (TD3("MlpPolicy", guess(), **small()) for _ in range(2))
+    cloned.actor.mu[0].weight.data *= 1.1
+    assert fresh.learn(120).actor.features_extractor.mean.item() == pytest.approx(100, abs=5)
+    assert cloned.learn(120).actor.features_extractor(th.tensor([[110.0]])).item() == 110
+
+
+def test_a_stock_actor_replaces_the_default_one():
+    stock, model = sb3.SAC("MlpPolicy", guess(), buffer_size=100), SAC("MlpPolicy", guess(), buffer_size=500)
+    model.set_parameters(stock.get_parameters())
+    assert model.predict([110.0], deterministic=True)[0] == stock.predict([110.0], deterministic=True)[0]
+    assert model.learn(120).critic.n_updates
+
+
+def test_the_first_train_does_not_pay_for_learning_starts_and_many_envs_share_work():
+    assert DQN("MlpPolicy", "CartPole-v1", learning_starts=2000, **small()).learn(2008).critic.n_updates == 8 * 128
+    for given, share in (({}, 1 / 16), ({"updates_per_step": 128}, 1)):
+        model = DQN("MlpPolicy", steady(64, action_space=TWO), learning_starts=0, policy_kwargs={"critic_kwargs": given})
+        assert model.learn(512).critic.n_updates == 512 * 128 * share
+
+
+@pytest.mark.parametrize("buffer", [{}, {"n_steps": 3}, {"replay_buffer_class": type("Own", (ReplayBuffer,), {})}])
+def test_rewards_are_clipped_step_by_step_under_every_buffer(buffer):
+    env = VecNormalize(steady(n_envs=8, action_space=TWO, reward=5.0), training=False, clip_reward=2.0, norm_obs=False)
+    model = DQN("MlpPolicy", env, gamma=0.5, gradient_steps=-1, **small(), **buffer).learn(600)
+    assert model.critic.action_values([0.0]) == pytest.approx(4, rel=0.03)
+
+
+def test_a_policys_own_predict_takes_effect():
+    class Masked(sb3.dqn.MlpPolicy):
+        def _predict(self, obs, deterministic=True):
+            return self.q_net(obs)[:, :2].argmax(1)
+
+    model = DQN(Masked, guess(action_space=THREE), **small()).learn(400)
+    assert model.critic.action_values([119.0]).argmax() == 2
+    assert model.predict([119.0], deterministic=True)[0] == 1
+
+
+@pytest.mark.parametrize("owner", ["policy", "q_net"])
+def test_copying_a_dqns_parameters_copies_it(owner):
+    model, other = (DQN("MlpPolicy", guess(action_space=THREE), buffer_size=500, seed=seed) for seed in (0, 1))
+    polyak_update(getattr(model.learn(200), owner).parameters(), getattr(other, owner).parameters(), 1.0)
+    polyak_update(other.q_net.parameters(), other.q_net_target.parameters(), 1.0)
+    assert other.critic.action_values([110.0]) == pytest.approx(model.critic.action_values([110.0]))
+    assert np.ptp(model.critic.action_values([110.0])) > 0.1
+
+
+def test_writing_to_the_target_actor_leaves_the_actor_and_a_trained_policy_copies():
+    model = TD3("MlpPolicy", guess(), **small())
+    before = copy.deepcopy(model.actor.state_dict())
+    polyak_update(model.actor.parameters(), model.actor_target.parameters(), 1.0)
+    assert same(model.actor.state_dict(), before)
+    trained = SAC("MlpPolicy", guess(), buffer_size=500, policy_kwargs={"activation_fn": th.nn.Tanh}).learn(120)
+    assert same(copy.deepcopy(trained.policy).state_dict(), trained.policy.state_dict())
+
+
+def test_a_failed_save_of_the_buffer_leaves_the_old_file(tmp_path):
+    model = DQN("MlpPolicy", "CartPole-v1", buffer_size=100)
+    model.save_replay_buffer(tmp_path / "buffer")
+    before, model.replay_buffer.unsaveable = (tmp_path / "buffer.pkl").read_bytes(), (item for item in ())
+    with pytest.raises(TypeError):
+        model.save_replay_buffer(tmp_path / "buffer")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]

@@ -114,9 +114,10 @@ class CompiledActor:
     def of(cls, actor: nn.Module) -> "CompiledActor | None":
         """None if the actor has any part, hook or setting that the kernel would miss."""
         if type(actor) is sac.Actor and not actor.use_sde:
-            body, heads = list(actor.latent_pi.children()), [actor.mu, actor.log_std]
+            body, heads = list(actor.latent_pi), [actor.mu, actor.log_std]
         elif type(actor) is td3.Actor and type(actor.mu[-1]) is nn.Tanh:
-            body, heads = list(actor.mu[:-2]), [actor.mu[-2]]
+            *body, head, _ = actor.mu
+            heads = [head]
         else:
             return None
         layers, activations = body[::2], {type(module) for module in body[1::2]}

@@ -19,7 +19,7 @@ from sb3_neural_td.algorithms.base import NeuralTDAlgorithm
 from sb3_neural_td.algorithms.feeder import log_report
 from sb3_neural_td.algorithms.with_critic import WithCritic
 from sb3_neural_td.critic import NeuralTDCritic
-from sb3_neural_td.defaults import DQN_CRITICS, Use
+from sb3_neural_td.defaults import DQN_CRITICS, REPLAY, Use
 from sb3_neural_td.encoding.arrays import Tree, check_finite, named_leaves
 from sb3_neural_td.encoding.spaces import arrange
 from sb3_neural_td.storage.files import atomic_write
@@ -68,7 +68,7 @@ class OffPolicyMixin(NeuralTDAlgorithm, OffPolicyAlgorithm):
     """Replaces the critic's part of ``train`` with a ``ReplayTrainer``. Its work follows the env's steps."""
 
     policy: ReplayPolicy
-    #: With many envs, one of SB3's gradient steps stands for at most so many env steps of the critic's work
+    #: With many envs, one of SB3's gradient steps pays for so many env steps of the critic's work
     steps_per_gradient_step: ClassVar[int]
     #: The arguments that the script gave. A file that does not say counts as having given them all.
     given_arguments: list[str] | None = None
@@ -168,7 +168,8 @@ class OffPolicyMixin(NeuralTDAlgorithm, OffPolicyAlgorithm):
             return gradient_steps
         if "updates_per_step" in self.policy_kwargs.get("critic_kwargs", {}):
             return n_new
-        return min(n_new, max(n_new / self.n_envs, gradient_steps * self.steps_per_gradient_step))
+        envs_sharing = min(self.n_envs, REPLAY.most_envs_sharing)
+        return min(n_new, max(n_new / envs_sharing, gradient_steps * self.steps_per_gradient_step))
 
     def _rows(self) -> ReplayRows:
         assert self.replay_buffer is not None
