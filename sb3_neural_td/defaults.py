@@ -85,6 +85,8 @@ DEFAULTS: tuple[Rule, ...] = (
 
 #: The network that ``depth`` above 1 or a ``batch_size`` selects, where the table would choose the wide one
 MINI_BATCH_NETWORK: NetworkKind = "torch"
+#: A ``step_size`` above this is far too long for Adam, so it is meant for the wide network and selects that
+LARGEST_ADAM_STEP = 0.05
 #: DQN's critics. A second one allows double Q-learning, at twice the cost.
 DQN_CRITICS: dict[NetworkKind, int] = {"wide": 2, "deep": 2, "torch": 1}
 #: With many envs, one of SB3's gradient steps pays for so many env steps of the critic's work
@@ -123,12 +125,11 @@ class ActorDefaults:
 
     layers: tuple[int, ...] = (128, 128)
     batch_size: int = 128
-    learning_rate: float = 1e-3
+    learning_rate: float = 5e-4
     #: Env steps for each of the actor's steps
     delay: int = 2
     #: Its steps are taken so many at a time, while its weights are in the processor's cache
     steps_together: int = 4
-    first_ent_coef: float = 0.1
     entropy_per_action: float = -0.5
     #: Inputs of a deterministic actor's tanh beyond this one, which gives 0.987, are pulled back.
     #: The pull's weight is in units of the values' spread.

@@ -274,3 +274,9 @@ def test_a_failed_save_of_the_buffer_leaves_the_old_file(tmp_path):
     with pytest.raises(TypeError):
         model.save_replay_buffer(tmp_path / "buffer")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+
+
+def test_a_step_size_of_the_wide_network_selects_it():
+    for step_size, network in ((0.7, "wide"), (3e-4, "deep")):
+        model = DQN("MlpPolicy", "CartPole-v1", buffer_size=10, policy_kwargs={"critic_kwargs": {"step_size": step_size}})
+        assert model.critic.options.network == network

@@ -122,7 +122,7 @@ def tensors(fields):
 @pytest.mark.parametrize("network", ["deep", "wide", "torch"])
 def test_own_targets_and_the_gradient_in_the_action(network):
     trainer, rng = small(action_space=spaces.Box(-4, 2, (2,)), network=network, width=64), np.random.default_rng(0)
-    for _ in range(250):
+    for _ in range(400):
         x, actions = rng.uniform(-1, 1, (256, 1)), rng.uniform(-4, 2, (256, 2))
         report = trainer.regress(x, actions, th.tensor(500 + 30 * x + actions @ [[10], [-20]]))
     assert report.explained_variance > 0.98

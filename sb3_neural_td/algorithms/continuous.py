@@ -250,7 +250,6 @@ class SAC(ContinuousMixin, sb3.SAC):
     def _default_arguments(self) -> dict[str, tuple[object, object]]:
         return super()._default_arguments() | {
             "learning_rate": (3e-4, ACTOR.learning_rate),
-            "ent_coef": ("auto", f"auto_{ACTOR.first_ent_coef}"),
             "target_entropy": ("auto", ACTOR.entropy_per_action * math.prod(self.action_space.shape)),
         }
 

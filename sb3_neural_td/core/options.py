@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, fields
 from numbers import Integral, Real
 from typing import Literal, cast, get_args, overload
 
-from sb3_neural_td.defaults import MINI_BATCH_NETWORK, GivenOptions, NetworkKind, Trait, Use, defaults_for
+from sb3_neural_td.defaults import LARGEST_ADAM_STEP, MINI_BATCH_NETWORK, GivenOptions, NetworkKind, Trait, Use, defaults_for
 
 #: name: (type, lowest, highest)
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -112,6 +112,8 @@ def _choose_network(given: GivenOptions, traits: frozenset[Trait], use: Use) -> 
         network = defaults_for(None, traits, use)["network"]
         if network == "wide" and needs_batches:
             network = MINI_BATCH_NETWORK
+        elif network == "deep" and not needs_batches and (given.get("step_size") or 0) > LARGEST_ADAM_STEP:
+            network = "wide"
     if network is None or network not in get_args(NetworkKind):
         raise ValueError(f"network must be one of {get_args(NetworkKind)}, got {network!r}")
     if network == "wide" and needs_batches:
