@@ -12,16 +12,32 @@ import sb3_neural_td
 FOLDER = Path(__file__).parent / "curves"
 PACKAGE = Path(sb3_neural_td.__file__).parent
 LIBRARIES = ("gymnasium", "numba", "numpy", "stable-baselines3", "torch")
-#: The parts of the package that training never runs
-NOT_LEARNING = ("cli.py", "evaluation", "paper", "storage", "__init__.py")
+#: The parts of the package that training runs
+LEARNING = (
+    "acting/buffer.py",
+    "acting/normalization.py",
+    "acting/policies.py",
+    "algorithms/*.py",
+    "core/*.py",
+    "critic.py",
+    "data/transitions.py",
+    "defaults.py",
+    "encoding/*.py",
+    "trainer.py",
+    "training/*.py",
+)
 
 
 def code_of(path: Path) -> str:
-    """A file's source without its comments, docstrings and layout."""
+    """A file's source without its comments, docstrings, signatures' annotations and layout."""
     tree = ast.parse(path.read_text(encoding="utf-8"))
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
             node.body = node.body[1:] or [ast.Pass()]
+        if isinstance(node, ast.FunctionDef):
+            node.returns = None
+        if isinstance(node, ast.arg):
+            node.annotation = None
     return ast.unparse(tree)
 
 
@@ -29,8 +45,8 @@ def code_of(path: Path) -> str:
 def fingerprint(package: Path = PACKAGE) -> dict[str, str]:
     """A hash of the learning code, and the libraries' versions."""
     digest = hashlib.sha256()
-    for path in sorted(package.rglob("*.py")):
-        if path.relative_to(package).parts[0] not in NOT_LEARNING:
+    for pattern in LEARNING:
+        for path in sorted(package.glob(pattern)):
             digest.update(code_of(path).encode())
     return {"code": digest.hexdigest()[:16]} | {name: version(name) for name in LIBRARIES}
 

@@ -18,13 +18,18 @@ from matplotlib.figure import Figure
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
-CACHE = Path(__file__).parent / "curves"
+from benchmarks import cache
+
 DOCS = Path(__file__).parents[1] / "docs"
 N_BINS = 50
+#: A one-env run's deterministic policy is tested at this interval, on so many episodes
+TEST_EVERY = 100_000
+TEST_EPISODES = 10
 STOCK, OURS = "stable_baselines3", "sb3_neural_td"
 
 
@@ -58,49 +63,64 @@ class Run:
             kwargs["action_noise"] = NormalActionNoise(zero, zero + kwargs.pop("noise_std"))
         return getattr(importlib.import_module(self.library), self.algorithm)(env=env, seed=seed, device="cpu", **kwargs)
 
-    def train(self, seed: int) -> dict[str, list[float]]:
-        """Return the sum and the count of the returns of the episodes that end in each fiftieth of the run."""
+    def train(self, seed: int) -> dict[str, Any]:
+        """
+        Return the sum and the count of the returns of the episodes that end in each fiftieth of the run.
+
+        Also the CPU seconds of training, and the deterministic policy's return after every ``TEST_EVERY`` steps.
+        """
         th.set_num_threads(1)
-        episodes, model = Episodes(), self.build(seed)
+        model = self.build(seed)
+        episodes = Episodes(self.env_id if not self.normalize else None)
         # Two savings that leave the maths alone. ``seconds_per_step`` has neither.
         th.distributions.Distribution.set_default_validate_args(False)
         for module in model.policy.modules():
             if isinstance(optimizer := getattr(module, "optimizer", None), th.optim.Adam):
                 optimizer.param_groups[0]["fused"] = True
+        start = time.process_time()
         model.learn(self.steps, callback=episodes)
+        seconds = time.process_time() - start - episodes.test_seconds
         th.distributions.Distribution.set_default_validate_args(True)
         bins = np.linspace(0, self.steps, N_BINS + 1)
         return {
             "sum": np.histogram(episodes.ends, bins, weights=episodes.returns)[0].round(1).tolist(),
             "count": np.histogram(episodes.ends, bins)[0].tolist(),
+            "seconds": round(seconds, 1),
+            "tests": episodes.tests,
         }
 
-    def curves(self, seeds: range) -> "Curves":
-        """Train on the seeds that are not in the cache. Delete a file there to measure it again."""
+    def result(self, seed: int) -> dict[str, Any]:
+        """What ``train`` gives, from the cache if it is there and was made by today's code."""
         digest = hashlib.sha1(repr(self).encode()).hexdigest()[:6]
-        path = CACHE / self.library / f"{self.algorithm}-{self.env_id.split(':')[-1]}-{digest}.json"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        cached = json.loads(path.read_text()) if path.exists() else {"run": repr(self)}
-        for seed in seeds:
-            if str(seed) not in cached:
-                cached[str(seed)] = self.train(seed)
-                path.write_text(json.dumps(cached, separators=(",", ":")) + "\n")
-        return Curves(*(np.array([cached[str(seed)][key] for seed in seeds]) for key in ("sum", "count")))
+        path = cache.FOLDER / self.library / f"{self.algorithm}-{self.env_id.split(':')[-1]}-{digest}.json"
+        stored = cache.Cache(path, repr(self), cache.fingerprint() if self.library == OURS else None)
+        result = stored.get(seed)
+        if result is None:
+            result = self.train(seed)
+            stored.put(seed, result)
+        return result
+
+    def curves(self, seeds: range) -> "Curves":
+        results = [self.result(seed) for seed in seeds]
+        return Curves(*(np.array([result[key] for result in results]) for key in ("sum", "count")))
 
     def seconds_per_step(self, steps: int, warm_up: int) -> float:
-        """Wall time of ``steps`` steps that follow ``warm_up`` untimed ones."""
+        """CPU time of ``steps`` steps that follow ``warm_up`` untimed ones."""
         th.set_num_threads(1)
         model = self.build(seed=0).learn(warm_up)
-        first, start = model.num_timesteps, time.perf_counter()
+        first, start = model.num_timesteps, time.process_time()
         model.learn(steps, reset_num_timesteps=False)
-        return (time.perf_counter() - start) / (model.num_timesteps - first)
+        return (time.process_time() - start) / (model.num_timesteps - first)
 
 
 class Episodes(BaseCallback):
-    """Keep the raw return and the last step of each training episode."""
+    """Keep the raw return and the last step of each training episode, and test the policy on the env ``test_id``."""
 
-    def __init__(self) -> None:
+    def __init__(self, test_id: str | None) -> None:
         super().__init__()
+        self.test_id = test_id
+        self.tests: list[float] = []
+        self.test_seconds = 0.0
         self.ends: list[int] = []
         self.returns: list[float] = []
 
@@ -109,6 +129,11 @@ class Episodes(BaseCallback):
             if "episode" in info:
                 self.ends.append(self.num_timesteps)
                 self.returns.append(info["episode"]["r"])
+        if self.test_id and self.model.n_envs == 1 and self.num_timesteps % TEST_EVERY == 0:
+            start = time.process_time()
+            env = make_vec_env(self.test_id, TEST_EPISODES, seed=self.num_timesteps)
+            self.tests.append(round(float(evaluate_policy(self.model, env, TEST_EPISODES)[0]), 1))
+            self.test_seconds += time.process_time() - start
         return True
 
 

@@ -1,6 +1,8 @@
-"""DQN, SAC and TD3 against stock SB3: learning speed, one long run, and time per step."""
+"""DQN, SAC, TD3 and DDPG against stock SB3: learning speed, untuned tasks, many envs, and time per step."""
 
 from dataclasses import replace
+
+import numpy as np
 
 from benchmarks import learning
 from benchmarks.learning import DOCS, OURS, STOCK, Run, final_cell, row, speed_up_cell, table
@@ -8,6 +10,7 @@ from benchmarks.learning import DOCS, OURS, STOCK, Run, final_cell, row, speed_u
 #: The defaults were tuned on seeds below 10
 SEEDS = range(100, 103)
 DQN_TASKS = ("CartPole-v1", "Acrobot-v1", "MountainCar-v0", "LunarLander-v3")
+DISCRETE_CUSTOM_TASKS = ("Trading", "Inventory", "HiddenOrders")
 #: Steps, and RL Zoo's learning rate for stock SAC. Its 10,000 random steps would only hold stock back in runs so short.
 CONTINUOUS_TASKS = {"Pendulum-v1": (10_000, 1e-3), "LunarLanderContinuous-v3": (20_000, 7.3e-4), "Hopper-v5": (20_000, 3e-4)}
 
@@ -19,7 +22,7 @@ def pairs(algorithm: str) -> list[tuple[Run, Run]]:
         return [(run, Run(OURS, "DQN", run.env_id, run.steps)) for run in tuned]
     result = []
     for env_id, (steps, learning_rate) in CONTINUOUS_TASKS.items():
-        ours = Run(OURS, algorithm, env_id, steps, kwargs={"noise_std": 0.1} if algorithm == "TD3" else {})
+        ours = Run(OURS, algorithm, env_id, steps, kwargs={"noise_std": 0.1} if algorithm != "SAC" else {})
         result.append((replace(ours, library=STOCK, kwargs=ours.kwargs or {"learning_rate": learning_rate}), ours))
     return result
 
@@ -27,7 +30,7 @@ def pairs(algorithm: str) -> list[tuple[Run, Run]]:
 def speed() -> None:
     table("Algorithm", "Task", "Steps", "Stock final", "Neural TD final", "Speed-up")
     panels = {}
-    for algorithm in ("DQN", "SAC", "TD3"):
+    for algorithm in ("DQN", "SAC", "TD3", "DDPG"):
         results = []
         for stock_run, run in pairs(algorithm):
             stock, ours = stock_run.curves(SEEDS), run.curves(SEEDS)
@@ -46,25 +49,64 @@ def control() -> None:
         row(run.env_id, final_cell(stock), final_cell(ours), speed_up_cell(stock, ours))
 
 
-def short() -> None:
-    table("DQN", "Steps", "Return")
-    for env_id, steps in {"CartPole-v1": 20_000, "Acrobot-v1": 15_000}.items():
-        row(env_id, f"{steps:,}", final_cell(Run(OURS, "DQN", env_id, steps).curves(SEEDS)))
+def lander() -> None:
+    table("DQN on LunarLander-v3", "Return by 60,000 steps", "Each seed")
+    run = Run(OURS, "DQN", "LunarLander-v3", 60_000)
+    seeds = range(100, 105)
+    each = ", ".join(f"{run.curves(range(seed, seed + 1)).final():.0f}" for seed in seeds)
+    row("Neural TD", final_cell(run.curves(seeds)), each)
 
 
-def long() -> None:
-    table("SAC on HalfCheetah-v5", *(f"to {steps},000" for steps in range(20, 101, 20)))
-    for library in (STOCK, OURS):
-        curve = Run(library, "SAC", "HalfCheetah-v5", 100_000).curves(SEEDS[:1]).per_seed()
-        row(library, *(f"{part.mean():.0f}" for part in curve.reshape(5, -1)))
+def untuned_pairs() -> list[tuple[Run, Run]]:
+    """Stock DQN's defaults are made for runs of millions of steps, so it gets a faster target network and step."""
+    quick = {"target_update_interval": 250, "learning_rate": 5e-4}
+    runs = [Run(STOCK, "DQN", f"benchmarks.custom_tasks:{name}-v0", 30_000, kwargs=quick) for name in DISCRETE_CUSTOM_TASKS]
+    runs.append(Run(STOCK, "SAC", "benchmarks.custom_tasks:Battery-v0", 8000, kwargs={"learning_rate": 1e-3}))
+    return [(run, replace(run, library=OURS, kwargs={})) for run in runs]
+
+
+def untuned() -> None:
+    table("Algorithm", "Task", "Steps", "Stock final", "Neural TD final")
+    for pair in untuned_pairs():
+        run = pair[0]
+        row(run.algorithm, run.env_id.split(":")[-1], f"{run.steps:,}", *(final_cell(each.curves(SEEDS)) for each in pair))
+
+
+def many_env_pairs() -> list[tuple[Run, Run]]:
+    runs = [
+        Run(STOCK, "DQN", "CartPole-v1", 100_000, 8),
+        Run(STOCK, "DQN", "CartPole-v1", 200_000, 64),
+        Run(STOCK, "SAC", "Pendulum-v1", 32_000, 8),
+        Run(STOCK, "SAC", "Pendulum-v1", 128_000, 64),
+    ]
+    return [(run, replace(run, library=OURS)) for run in runs]
+
+
+def many_envs() -> None:
+    """Default arguments on both sides."""
+    table(
+        "Algorithm",
+        "Envs",
+        "Steps",
+        "Stock final",
+        "Neural TD final",
+        "Time a step, ours over stock's",
+        "Share of stock's time to reach its final",
+    )
+    for stock_run, run in many_env_pairs():
+        stock, ours = stock_run.curves(SEEDS[:1]), run.curves(SEEDS[:1])
+        ratio = run.result(SEEDS[0])["seconds"] / stock_run.result(SEEDS[0])["seconds"]
+        reached = np.flatnonzero((ours.counts[0] > 0) & (ours.per_seed()[0] >= stock.final()))
+        share = f"{ratio * (reached[0] + 1) / learning.N_BINS:.2f}" if len(reached) else "never"
+        row(run.algorithm, run.n_envs, f"{run.steps:,}", final_cell(stock), final_cell(ours), f"{ratio:.2f}", share)
 
 
 def time() -> None:
     table("Algorithm", "Task", "Stock, µs a step", "Neural TD", "Ratio")
-    for algorithm, steps, warm_up in (("DQN", 3072, 2048), ("SAC", 500, 600), ("TD3", 500, 600)):
+    for algorithm, steps, warm_up in (("DQN", 3072, 2048), ("SAC", 1000, 1000), ("TD3", 1000, 1000)):
         for stock, ours in pairs(algorithm):
             print(learning.time_ratio(ours, stock, steps, warm_up), flush=True)
 
 
 if __name__ == "__main__":
-    learning.run_command(__doc__, speed, control, short, long, time)
+    learning.run_command(__doc__, speed, control, lander, untuned, many_envs, time)

@@ -8,7 +8,6 @@ import torch as th
 
 from benchmarks import learning
 from benchmarks.learning import DOCS, OURS, STOCK, Curves, Run, final_cell, row, speed_up_cell, table
-from sb3_neural_td import PPO as OurPPO
 
 STEPS = {
     "CartPole-v1": 40_000,
@@ -21,6 +20,8 @@ STEPS = {
 #: The defaults were tuned on seeds below 10
 SEEDS = range(100, 105)
 ALGORITHMS = ("PPO", "A2C")
+#: The other `gae_lambda` that the control may take
+SHORT_LAMBDA = 0.8
 
 
 def make(library: str, algorithm: str, env_id: str, normalize: bool = False, **kwargs) -> Run:
@@ -31,15 +32,14 @@ def make(library: str, algorithm: str, env_id: str, normalize: bool = False, **k
 
 def agents(algorithm: str, env_id: str) -> dict[str, Curves]:
     """The control is stock with VecNormalize, and whichever gae_lambda gives the larger area under its curve."""
-    own = equal = make(STOCK, algorithm, env_id, True).curves(SEEDS)
-    if algorithm == "PPO":  # our A2C keeps the stock value
-        equal = make(STOCK, algorithm, env_id, True, gae_lambda=OurPPO.default_gae_lambda).curves(SEEDS)
+    controls = [make(STOCK, algorithm, env_id, True).curves(SEEDS)]
+    if algorithm == "PPO":
+        controls.append(make(STOCK, algorithm, env_id, True, gae_lambda=SHORT_LAMBDA).curves(SEEDS))
     return {
         "stock": make(STOCK, algorithm, env_id).curves(SEEDS),
-        "control": max(own, equal, key=lambda curves: curves.per_seed().mean()),
+        "control": max(controls, key=lambda curves: curves.per_seed().mean()),
         "Neural TD": make(OURS, algorithm, env_id).curves(SEEDS),
         "Neural TD with VecNormalize": make(OURS, algorithm, env_id, True).curves(SEEDS),
-        "equal": equal,
     }
 
 
@@ -47,7 +47,6 @@ def speed() -> None:
     pairs = {
         "against stock": ("stock", "Neural TD"),
         "against the control": ("control", "Neural TD with VecNormalize"),
-        "at equal `gae_lambda`": ("equal", "Neural TD with VecNormalize"),
     }
     for algorithm in ALGORITHMS:
         results = {env_id: agents(algorithm, env_id) for env_id in STEPS}
@@ -60,7 +59,7 @@ def speed() -> None:
         table(f"{algorithm} final return", *names)
         for env_id, curves in results.items():
             row(env_id, *(final_cell(curves[name]) for name in names))
-        panels = {env_id: (STEPS[env_id], dict(list(curves.items())[:4])) for env_id, curves in results.items()}
+        panels = {env_id: (STEPS[env_id], curves) for env_id, curves in results.items()}
         learning.plot(panels, DOCS / f"{algorithm.lower()}.png")
 
 

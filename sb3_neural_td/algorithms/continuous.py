@@ -62,6 +62,7 @@ class ContinuousMixin(OffPolicyMixin):
     """
 
     policy: ActorMixin
+    actor: sac.Actor | td3.Actor
     action_space: spaces.Box
     policy_mixin = ActorMixin
     steps_per_gradient_step = STEPS_PER_GRADIENT_STEP["sac"]
@@ -71,20 +72,14 @@ class ContinuousMixin(OffPolicyMixin):
     _compiled: CompiledActor | None = None
 
     @property
-    def actor(self) -> Any:
-        return self.policy.actor
-
-    @property
-    def actor_target(self) -> Any:
+    def actor_target(self) -> sac.Actor | td3.Actor:
         """A copy of the actor as it is now. There is no target actor, so writing to this does nothing."""
         return copy.deepcopy(self.actor)
 
-    @property
-    def critic_target(self) -> Any:
-        return self.policy.critic
-
     def _create_aliases(self) -> None:
+        self.actor = self.policy.actor
         self.critic = self.policy.critic
+        self.critic_target = self.policy.critic  # it has no parameters, so a copy to it does nothing
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_compiled"]
@@ -236,10 +231,11 @@ class ContinuousMixin(OffPolicyMixin):
         return loss.item()
 
 
-class SAC(ContinuousMixin, sb3.SAC):
+class SAC(ContinuousMixin, sb3.SAC):  # type: ignore[misc]
     """SB3's SAC with twin Neural TD critics and no target network. It takes the stock arguments."""
 
     policy: ActorMixin  # type: ignore[assignment]
+    actor: sac.Actor
     stock_policy = sac.SACPolicy
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": NeuralTDSACPolicy,
@@ -275,8 +271,7 @@ class SAC(ContinuousMixin, sb3.SAC):
             self.actor.reset_noise()
         actions, log_prob = self.actor.action_log_prob(observations)
         # The distribution keeps its last tensors, and a policy that holds a graph cannot be copied.
-        self.actor.action_dist.distribution = None
-        self.actor.action_dist.gaussian_actions = None
+        vars(self.actor.action_dist).update(distribution=None, gaussian_actions=None)
         return actions, log_prob
 
     def _compiled_actions(self, heads: np.ndarray) -> np.ndarray:
@@ -348,13 +343,13 @@ class DeterministicMixin(ContinuousMixin):
         return float(penalty - values.mean()), pull - slopes * (1 - actions**2)
 
 
-class TD3(DeterministicMixin, sb3.TD3):
+class TD3(DeterministicMixin, sb3.TD3):  # type: ignore[misc, override]
     """SB3's TD3 with twin Neural TD critics and no target networks. It takes the stock arguments."""
 
     policy: ActorMixin  # type: ignore[assignment]
 
 
-class DDPG(DeterministicMixin, sb3.DDPG):
+class DDPG(DeterministicMixin, sb3.DDPG):  # type: ignore[misc, override]
     """SB3's DDPG with a Neural TD critic and no target networks. It takes the stock arguments."""
 
     policy: ActorMixin  # type: ignore[assignment]

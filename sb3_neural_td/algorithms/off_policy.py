@@ -52,7 +52,7 @@ class ReplayPolicy(WithCritic):
 
     @property
     def critics(self) -> list[NeuralTDCritic]:
-        return [self.critic, *self.twins]  # type: ignore[list-item]
+        return [self.critic, *self.twins]
 
     def observed(self, observations: Tree) -> list[np.ndarray]:
         """The arrays that the critics read, from a batch of raw observations."""

@@ -1,0 +1,25 @@
+"""A cached curve of ours counts only for the code that made it."""
+
+import shutil
+
+from benchmarks import cache
+from benchmarks.learning import OURS, STOCK, Run
+
+
+def test_the_fingerprint_follows_the_code_and_not_its_comments(tmp_path):
+    copy = shutil.copytree(cache.PACKAGE, tmp_path / "package", ignore=shutil.ignore_patterns("__pycache__"))
+    learner = copy / "core" / "learner.py"
+    for addition, is_same in (("# a remark\n", True), ("Learner.learn = print\n", False)):
+        learner.write_text(learner.read_text(encoding="utf-8") + addition, encoding="utf-8")
+        assert (cache.fingerprint.__wrapped__(copy) == cache.fingerprint()) == is_same
+    assert all(list(cache.PACKAGE.glob(pattern)) for pattern in cache.LEARNING)
+
+
+def test_a_stale_curve_of_ours_is_trained_again(tmp_path, monkeypatch):
+    trained = []
+    monkeypatch.setattr(cache, "FOLDER", tmp_path)
+    monkeypatch.setattr(Run, "train", lambda run, seed: trained.append(run.library) or {"number": len(trained)})
+    for made_by in ({"code": "a"}, {"code": "a"}, {"code": "b"}, {"code": "b", "torch": "9"}):
+        monkeypatch.setattr(cache, "fingerprint", lambda made_by=made_by: made_by)
+        results = [Run(library, "PPO", "CartPole-v1", 1).result(0) for library in (STOCK, OURS)]
+    assert trained == [STOCK, OURS, OURS, OURS] and results == [{"number": 1}, {"number": 4}]
