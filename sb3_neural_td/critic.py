@@ -15,7 +15,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from torch import nn
 
 from sb3_neural_td.acting.agent import trained_statistics
-from sb3_neural_td.acting.policies import BatchPolicy
+from sb3_neural_td.acting.policies import BatchPolicy, Predictor
 from sb3_neural_td.acting.seeding import seeded
 from sb3_neural_td.core.build import make_network
 from sb3_neural_td.core.deep import DeepNetwork
@@ -24,7 +24,7 @@ from sb3_neural_td.core.options import OPTION_NAMES, checked, resolve
 from sb3_neural_td.core.problem import Inputs, lambda_returns
 from sb3_neural_td.data.transitions import Transitions
 from sb3_neural_td.defaults import GivenOptions, Use, traits_of
-from sb3_neural_td.encoding.arrays import leaves, take
+from sb3_neural_td.encoding.arrays import Tree, leaves, take
 from sb3_neural_td.encoding.encoder import Encoder
 from sb3_neural_td.encoding.extractor import SmallCNN
 from sb3_neural_td.encoding.spaces import (
@@ -50,6 +50,10 @@ from sb3_neural_td.training.stream import Stream
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+#: Predictions are made in passes of about so many numbers, or of so many images, so that memory stays small
+PASS_NUMBERS = 2**20
+PASS_IMAGES = 256
 
 SelfCritic = TypeVar("SelfCritic", bound="NeuralTDCritic")
 
@@ -192,15 +196,13 @@ class NeuralTDCritic(nn.Module):
         """Learn from new rows and a window of recent ones, with work in proportion to the new. Arguments as for ``fit``."""
         return self.stream.update(self._check(data, backup, temperature))
 
-    def _require_actions(self, actions: Any) -> None:
-        if (actions is None) != (self.action_space is None):
-            raise ValueError(
-                "This critic gives V(s): pass no actions"
-                if actions is not None
-                else "This critic gives Q(s, a): pass actions too"
-            )
+    def _require_actions(self, actions: Tree) -> None:
+        if self.action_space is None and actions is not None:
+            raise ValueError("This critic gives V(s): pass no actions")
+        if self.action_space is not None and actions is None:
+            raise ValueError("This critic gives Q(s, a): pass actions too")
 
-    def predict(self, observations: Any, actions: Any = None) -> np.ndarray:
+    def predict(self, observations: Tree, actions: Tree = None) -> np.ndarray:
         """V(s) or Q(s, a) for one sample or a batch, shape (n,)."""
         self._require_actions(actions)
         parts = leaves(read(self.observation_space, observations, "observations"))
@@ -210,11 +212,12 @@ class NeuralTDCritic(nn.Module):
                 raise ValueError(f"actions has {len(parts[-1])} rows, but observations has {len(parts[0])}")
         return self.values(parts)
 
-    def action_values(self, observations: Any) -> np.ndarray:
+    def action_values(self, observations: Tree) -> np.ndarray:
         """Q(s, a) for every Discrete action, shape (n, number of actions)."""
         if not isinstance(self.action_space, spaces.Discrete):
             raise ValueError(f"action_values needs a Q critic with Discrete actions, got {self.action_space}")
-        parts, k = leaves(read(self.observation_space, observations, "observations")), int(self.action_space.n)
+        parts = leaves(read(self.observation_space, observations, "observations"))
+        k = int(self.action_space.n)
         tables = self._encoded([*parts, np.full(len(parts[0]), self.action_space.start)], k)
         return np.concatenate([self.learner.choice_values(inputs, k) for inputs in tables])
 
@@ -241,10 +244,10 @@ class NeuralTDCritic(nn.Module):
 
     def _encoded(self, parts: list[np.ndarray], n_outputs: int = 1) -> Iterator[Inputs]:
         """The rows in small tables."""
-        size = 1 + 2**20 // (self.encoder.n_active * n_outputs)
+        size = 1 + PASS_NUMBERS // (self.encoder.n_active * n_outputs)
         return (self.encoder.encode([part[at : at + size] for part in parts]) for at in range(0, len(parts[0]), size))
 
-    def forward(self, observations: Any, actions: th.Tensor | None = None) -> th.Tensor:
+    def forward(self, observations: Tree, actions: th.Tensor | None = None) -> th.Tensor:
         """``predict`` for tensors, shape (n,): differentiable in the inputs, and free of checks so that it exports."""
         self._require_actions(actions)
         parts = arrange(self.observation_space, observations)
@@ -252,7 +255,7 @@ class NeuralTDCritic(nn.Module):
             raise ValueError(f"Calling the critic takes tensors, got {type(parts[0]).__name__}: use predict")
         n = parts[0].numel() // math.prod(self.encoder.spaces[0].shape)
         parts += [] if actions is None else [actions]
-        size = 256 if self.encoder.images else 1 + 2**20 // max(self.options.width, self.encoder.n_active)
+        size = PASS_IMAGES if self.encoder.images else 1 + PASS_NUMBERS // max(self.options.width, self.encoder.n_active)
         if th.compiler.is_compiling() or th.jit.is_tracing() or n <= size:
             return self._forward(parts, n)
         batches = zip(*(part.split(size) for part in parts), strict=True)  # so that the activations stay small
@@ -263,7 +266,9 @@ class NeuralTDCritic(nn.Module):
         frames = th.arange(n, device=values.device) if self.encoder.images else None
         return self.learner(Inputs(values, columns, self.encoder.channels_first(parts), frames, self.encoder.pixels))
 
-    def advantages(self, data: Transitions, gae_lambda: float = 0.95, policy: Any = None) -> np.ndarray:
+    def advantages(
+        self, data: Transitions, gae_lambda: float = 0.95, policy: Predictor | Callable[..., object] | None = None
+    ) -> np.ndarray:
         """
         Generalized advantage estimates, one for each row. They bootstrap at time limits and where the data stops.
 
@@ -273,7 +278,8 @@ class NeuralTDCritic(nn.Module):
         rows = check_rows(data, self.observation_space, None, checked("gamma", self.gamma), "policy", 1.0)
         ends = np.flatnonzero(rows.successors < 0)
         if self.action_space is None:
-            values, last = self.values(rows.parts), self.values([part[ends] for part in rows.next_parts])
+            values = self.values(rows.parts)
+            last = self.values([part[ends] for part in rows.next_parts])
         elif policy is None:
             raise ValueError("Advantages need V, so a Q critic needs the policy to average over: pass policy=")
         else:
@@ -285,7 +291,8 @@ class NeuralTDCritic(nn.Module):
                 last = actor.expectation(self.predict, take(data.next_observations, ends))
         next_values = values[rows.successors]
         next_values[ends] = last
-        returns, one_step = np.zeros(len(data)), rows.rewards + rows.discounts * next_values
+        returns = np.zeros(len(data))
+        one_step = rows.rewards + rows.discounts * next_values
         lambda_returns(returns, np.arange(len(data)), one_step, next_values, rows.discounts, rows.successors, gae_lambda)
         return returns - values
 

@@ -22,6 +22,12 @@ IMAGE_ROUND_DIVISOR = 64
 FEWEST_BATCHES = 8
 #: Scaled pixels, which usually lie within ±1, are cut here
 BRIGHTEST = 10.0
+#: The rows in one pass without gradients: of numbers, and the fewest and the most of images
+PASS_ROWS = 1024
+FEWEST_IMAGES = 16
+MOST_IMAGES = 256
+#: Adam has no momentum if a larger share of the rows bootstraps from the live weights
+LIVE_SHARE = 0.25
 
 
 class TorchNetwork(Network):
@@ -108,7 +114,7 @@ class TorchNetwork(Network):
     @th.no_grad()
     def outputs(self, inputs: Inputs, rows: np.ndarray, weights: th.Tensor | None = None) -> np.ndarray:
         n_pixels = sum(stack[:1].size for stack in inputs.images)
-        size = min(max(PIXELS // n_pixels, 16), 256) if n_pixels else 1024
+        size = min(max(PIXELS // n_pixels, FEWEST_IMAGES), MOST_IMAGES) if n_pixels else PASS_ROWS
         parts = [self(self._gather(inputs, rows[at : at + size]), weights) for at in range(0, len(rows), size)]
         return th.cat(parts).cpu().numpy()
 
@@ -147,7 +153,7 @@ class TorchNetwork(Network):
         if self.adaptive:
             state: tuple[list[th.Tensor], ...] = ([self.moments[0]], [self.moments[1]], [], [self.n_steps])
             # TD from the live weights is no gradient descent: where episodes go round in cycles, momentum makes it spiral out.
-            momentum = 0.0 if 4 * len(live_rows) > len(rows) else 0.9
+            momentum = 0.0 if len(live_rows) > LIVE_SHARE * len(rows) else 0.9
             settings = {"beta1": momentum, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "lr": self.step_size}
             adam([self.live], [gradient], *state, fused=True, amsgrad=False, maximize=False, **settings)  # type: ignore[arg-type, misc]
         else:

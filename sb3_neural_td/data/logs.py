@@ -14,10 +14,12 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_neural_td.data.transitions import Transitions
-from sb3_neural_td.encoding.arrays import concatenate, take, tree_map
+from sb3_neural_td.encoding.arrays import Tree, concatenate, take, tree_map
 from sb3_neural_td.extras import naming_extras
 from sb3_neural_td.storage.files import reading
 
+#: Rows are out of order if more than this share of those that do not end an episode have no successor
+BROKEN_LINKS = 0.25
 MINARI_ID = re.compile(r"[\w/-]+-v\d+")
 
 
@@ -39,17 +41,18 @@ class Logs:
     def episodes(self) -> tuple[np.ndarray, np.ndarray]:
         """Each row's episode, numbered from 0, and the rows that begin one: none, if the rows are not in order."""
         data = self.transitions
-        links, heads = data.next_steps(), np.arange(len(data))
+        links = data.next_steps()
+        heads = np.arange(len(data))
         heads[links[links >= 0]] = np.flatnonzero(links >= 0)
-        while not np.array_equal(heads, earlier := heads[heads]):
-            heads = earlier
+        while not np.array_equal(heads, heads[heads]):
+            heads = heads[heads]
         starts, numbers = np.unique(heads, return_inverse=True)
         going_on = ~(data.terminated | data.truncated)
-        shuffled = np.sum(going_on & (links < 0)) > 0.25 * going_on.sum()
+        shuffled = np.sum(going_on & (links < 0)) > BROKEN_LINKS * going_on.sum()
         return numbers, starts[:0] if shuffled else np.setdiff1d(starts, self.midway)
 
 
-def read_logs(source: Any) -> Logs:
+def read_logs(source: object) -> Logs:
     """
     :param source: ``Transitions`` or their .npz file, an SB3 ``ReplayBuffer`` or its file, or a Minari dataset or the id of
         a local one. Loading a replay buffer's file can run code.
@@ -69,7 +72,7 @@ def read_logs(source: Any) -> Logs:
     )
 
 
-def _load(source: str | os.PathLike) -> Any:
+def _load(source: str | os.PathLike) -> object:
     path = next((path for path in (Path(source), Path(f"{source}.pkl")) if path.is_file()), None)  # SB3 adds the suffix
     if path is None and MINARI_ID.fullmatch(str(source)):
         with naming_extras():
@@ -85,20 +88,24 @@ def _load(source: str | os.PathLike) -> Any:
 
 def read_replay_buffer(buffer: ReplayBuffer) -> Logs:
     """Oldest rows first, with Box actions scaled back from [-1, 1]. SB3 stores the rest in raw units."""
-    size, n_envs, shared = buffer.buffer_size, buffer.n_envs, buffer.optimize_memory_usage
+    size = buffer.buffer_size
+    n_envs = buffer.n_envs
+    shared = buffer.optimize_memory_usage
     # With shared memory, the observation at ``pos`` has been overwritten by the newest s'.
     steps = (buffer.pos + np.arange(int(shared), size)) % size if buffer.full else np.arange(buffer.pos)
     if not len(steps):
         raise ValueError("The replay buffer is empty. A model's zip does not hold it: use save_replay_buffer.")
 
-    def rows(tree: Any, at: np.ndarray = steps) -> Any:
+    def rows(tree: Tree, at: np.ndarray = steps) -> Tree:
         return tree_map(lambda array: array[at].reshape(-1, *array.shape[2:]), tree)
 
-    space: Any = buffer.action_space
-    actions = rows(buffer.actions).reshape(-1, *space.shape)
+    space = buffer.action_space
+    actions = rows(buffer.actions).reshape(-1, *space.shape or ())
     if isinstance(space, spaces.Box):
         actions = (space.low + 0.5 * (actions + 1) * (space.high - space.low)).clip(space.low, space.high)
-    done, timeouts, following = rows(buffer.dones) > 0, rows(buffer.timeouts) > 0, np.arange(len(actions)) + n_envs
+    done = rows(buffer.dones) > 0
+    timeouts = rows(buffer.timeouts) > 0
+    following = np.arange(len(actions)) + n_envs
     data = Transitions(
         observations=rows(buffer.observations),
         actions=actions,
@@ -116,7 +123,8 @@ def read_replay_buffer(buffer: ReplayBuffer) -> Logs:
 
 def read_minari(dataset: Any) -> Logs:
     """An episode of T steps holds T + 1 observations."""
-    if not (episodes := list(dataset.iterate_episodes())):
+    episodes = list(dataset.iterate_episodes())
+    if not episodes:
         raise ValueError("The Minari dataset has no episodes")
     ends = np.cumsum([len(episode.rewards) for episode in episodes])
     successors = np.arange(ends[-1]) + 1
@@ -138,7 +146,7 @@ def read_minari(dataset: Any) -> Logs:
     return Logs(data, space, dataset.action_space)
 
 
-def infer_space(*batches: Any) -> spaces.Space:
+def infer_space(*batches: Tree) -> spaces.Space:
     """The space that these batches of the same layout most plainly come from: single whole numbers are Discrete."""
     first = batches[0]
     if isinstance(first, dict):
@@ -146,7 +154,8 @@ def infer_space(*batches: Any) -> spaces.Space:
     if isinstance(first, tuple):
         return spaces.Tuple([infer_space(*parts) for parts in zip(*batches, strict=True)])
     if first.dtype.kind in "biu" and first.ndim == 1:
-        low, high = min(0, *(int(batch.min()) for batch in batches)), max(int(batch.max()) for batch in batches)
+        low = min(0, *(int(batch.min()) for batch in batches))
+        high = max(int(batch.max()) for batch in batches)
         return spaces.Discrete(high - low + 1, start=low)
     if first.dtype == np.uint8:
         return spaces.Box(0, 255, first.shape[1:], np.uint8)

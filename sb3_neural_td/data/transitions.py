@@ -4,18 +4,37 @@ import json
 import os
 from collections import Counter, defaultdict
 from dataclasses import MISSING, dataclass, fields
-from typing import Any
+from typing import cast
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import RolloutBuffer
 
 from sb3_neural_td.encoding import arrays
-from sb3_neural_td.encoding.arrays import Parts, as_column, as_flags, as_tree, named_leaves, refuse_rows, take, tree_map
+from sb3_neural_td.encoding.arrays import (
+    Array,
+    Parts,
+    Tree,
+    as_column,
+    as_flags,
+    as_tree,
+    named_leaves,
+    refuse_rows,
+    take,
+    tree_map,
+)
 from sb3_neural_td.storage.files import atomic_write, check_version, reading
 
 #: Files of transitions have not changed since this format, so earlier releases can still read them
 FORMAT_VERSION = 2
+#: How far a row of probabilities may be from adding up to 1
+SLACK = 1e-3
+#: Numbers that are compared at a time
+CHUNK = 2**22
+#: The number of interleaved envs, up to 1,024, is found from where the first rows' s' occur among so many more
+N_ENDS = 256
+N_STARTS = N_ENDS + 1024
 _TREES = ("observations", "next_observations", "actions", "next_actions", "next_probabilities")
 
 
@@ -34,19 +53,20 @@ class Transitions:
         in rows of one env after another or of several envs step by step.
     """
 
-    observations: Any
-    rewards: Any
-    next_observations: Any
-    terminated: Any
-    truncated: Any = None
-    actions: Any = None
-    next_actions: Any = None
-    next_probabilities: Any = None
-    successors: Any = None
+    observations: Tree
+    rewards: Array
+    next_observations: Tree
+    terminated: Array
+    truncated: Array = None
+    actions: Tree = None
+    next_actions: Tree = None
+    next_probabilities: Array = None
+    successors: Array = None
 
     def __post_init__(self) -> None:
         clean = {"rewards": as_column(self.rewards, "rewards"), "terminated": as_flags(self.terminated, "terminated")}
-        if (n := len(clean["rewards"])) == 0:
+        n = len(clean["rewards"])
+        if n == 0:
             raise ValueError("rewards has no rows")
         clean["truncated"] = np.zeros(n, bool) if self.truncated is None else as_flags(self.truncated, "truncated")
         for name in _TREES:
@@ -61,17 +81,10 @@ class Transitions:
                 arrays.check_finite(leaf, label)
             object.__setattr__(self, name, tree)
         _check_alike(self.next_observations, self.observations)
-        if (links := self.successors) is not None:
-            whole = links.clip(-2, n).astype(np.int64) if links.dtype.kind == "f" else links.astype(np.int64, copy=False)
-            bad = (whole != links) | ((whole != -1) & ((whole <= np.arange(n)) | (whole >= n)))
-            refuse_rows(bad, links, "successors", "but a successor must be a later row or -1")
-            object.__setattr__(self, "successors", whole)
-        if (chances := self.next_probabilities) is not None:
-            if getattr(chances, "ndim", 0) != 2:
-                raise ValueError("next_probabilities must be an array of shape (n, number of actions)")
-            sums = chances.sum(1)
-            refuse_rows(chances < 0, chances, "next_probabilities", "which is negative")
-            refuse_rows(np.abs(sums - 1) > 1e-3, sums, "the sum of next_probabilities", "but it must be 1")
+        if self.successors is not None:
+            object.__setattr__(self, "successors", _checked_successors(self.successors))
+        if self.next_probabilities is not None:
+            _check_probabilities(self.next_probabilities)
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -79,9 +92,9 @@ class Transitions:
     def __repr__(self) -> str:
         return f"Transitions({len(self)} rows, {self.terminated.sum()} terminated, {self.truncated.sum()} truncated)"
 
-    def __getitem__(self, rows: Any) -> "Transitions":
+    def __getitem__(self, rows: ArrayLike | slice) -> "Transitions":
         """The rows chosen by a slice, a mask or indices. Steps that still come in order stay linked."""
-        chosen = np.atleast_1d(np.arange(len(self))[rows])
+        chosen = np.atleast_1d(np.arange(len(self))[cast(np.ndarray, rows)])
         parts = {
             field.name: take(getattr(self, field.name), rows if isinstance(rows, slice) else chosen) for field in fields(self)
         }
@@ -100,10 +113,11 @@ class Transitions:
 
     def save(self, path: str | os.PathLike) -> None:
         """Write an .npz file."""
-        stored: dict[str, Any] = {}
+        stored: dict[str, Array] = {}
 
         def store(array: np.ndarray) -> str:
-            stored[key := f"array_{len(stored)}"] = array
+            key = f"array_{len(stored)}"
+            stored[key] = array
             return key
 
         layout = {field.name: tree_map(store, getattr(self, field.name)) for field in fields(self)}
@@ -114,7 +128,7 @@ class Transitions:
     def load(cls, path: str | os.PathLike) -> "Transitions":
         """Read a file from ``save``, or from ``np.savez`` with the fields' names as keys."""
 
-        def fetch(node: Any) -> Any:
+        def fetch(node: Tree) -> Tree:
             if isinstance(node, dict):
                 return {key: fetch(part) for key, part in node.items()}
             return Parts(map(fetch, node)) if isinstance(node, list) else node and stored[node]
@@ -125,7 +139,8 @@ class Transitions:
                 found = fetch(json.loads(stored["layout"].item()))
             else:
                 found = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
-        if missing := [field.name for field in fields(cls) if field.default is MISSING and field.name not in found]:
+        missing = [field.name for field in fields(cls) if field.default is MISSING and field.name not in found]
+        if missing:
             raise ValueError(f"{path} is not an .npz file of transitions: it lacks the arrays {missing}")
         return cls(**found)
 
@@ -141,7 +156,8 @@ class Transitions:
             raise ValueError(
                 f"buffer must be the RolloutBuffer of a policy that is not recurrent, got {type(buffer).__name__}"
             )
-        steps, n_envs = buffer.buffer_size, buffer.n_envs
+        steps = buffer.buffer_size
+        n_envs = buffer.n_envs
         if not buffer.full or steps < 2:
             raise ValueError(f"The rollout buffer must be full and hold two steps or more; it holds {buffer.pos} of {steps}")
 
@@ -150,8 +166,8 @@ class Transitions:
                 array = array.reshape(n_envs, steps, *array.shape[1:]).swapaxes(0, 1)
             return array.reshape(steps * n_envs, *array.shape[2:]).copy()
 
-        observations, actions = tree_map(time_major, buffer.observations), time_major(buffer.actions)
-        actions = actions.reshape(-1, *buffer.action_space.shape or ())
+        observations = tree_map(time_major, buffer.observations)
+        actions = time_major(buffer.actions).reshape(-1, *buffer.action_space.shape or ())
         if isinstance(buffer.action_space, spaces.Box):
             actions = actions.clip(buffer.action_space.low, buffer.action_space.high)
         n = (steps - 1) * n_envs
@@ -166,7 +182,23 @@ class Transitions:
         )
 
 
-def _check_alike(next_observations: Any, observations: Any) -> None:
+def _checked_successors(links: np.ndarray) -> np.ndarray:
+    n = len(links)
+    whole = links.clip(-2, n).astype(np.int64) if links.dtype.kind == "f" else links.astype(np.int64, copy=False)
+    later = (np.arange(n) < whole) & (whole < n)
+    refuse_rows((whole != links) | ~(later | (whole == -1)), links, "successors", "but a successor must be a later row or -1")
+    return whole
+
+
+def _check_probabilities(chances: Tree) -> None:
+    if getattr(chances, "ndim", 0) != 2:
+        raise ValueError("next_probabilities must be an array of shape (n, number of actions)")
+    sums = chances.sum(1)
+    refuse_rows(chances < 0, chances, "next_probabilities", "which is negative")
+    refuse_rows(np.abs(sums - 1) > SLACK, sums, "the sum of next_probabilities", "but it must be 1")
+
+
+def _check_alike(next_observations: Tree, observations: Tree) -> None:
     ends, starts = (dict(named_leaves(tree)) for tree in (next_observations, observations))
     for label in starts | ends:
         if label not in ends or label not in starts or ends[label].size != starts[label].size:
@@ -174,32 +206,34 @@ def _check_alike(next_observations: Any, observations: Any) -> None:
             raise ValueError(f"next_observations{label} must have the shape of observations{label}, got {shapes}")
 
 
-def keep_equal(links: np.ndarray, ends: Any, starts: Any) -> np.ndarray:
+def keep_equal(links: np.ndarray, ends: Tree, starts: Tree) -> np.ndarray:
     """``links``, with -1 wherever row i of ``ends`` differs from row ``links[i]`` of ``starts``."""
     same = links >= 0
     ending = dict(named_leaves(ends))
     for label, start in named_leaves(starts):
-        end, size = ending[label], 1 + 2**22 // max(start[0].size, 1)
+        end = ending[label]
+        size = 1 + CHUNK // max(start[0].size, 1)
         for at in range(0, len(links), size):
             rows = np.s_[at : at + size]
-            a, b = end[rows].reshape(len(same[rows]), -1), start[links[rows]].reshape(len(same[rows]), -1)
+            a = end[rows].reshape(len(same[rows]), -1)
+            b = start[links[rows]].reshape(len(a), -1)
             if a.dtype != b.dtype:  # one side was stored as float32
                 a, b = a.astype(np.float32), b.astype(np.float32)
             same[rows] &= (a == b).all(1)
     return np.where(same, links, -1)
 
 
-def _stride(observations: Any, next_observations: Any) -> int:
+def _stride(observations: Tree, next_observations: Tree) -> int:
     """The most common distance from a row to one that starts where it ends: the number of interleaved envs."""
 
-    def keys(tree: Any, n: int) -> list[int]:
+    def keys(tree: Tree, n: int) -> list[int]:
         parts = [leaf[:n] for _, leaf in sorted(named_leaves(tree))]
         return [hash(b"".join(part.astype(np.float32).tobytes() for part in row)) for row in zip(*parts, strict=True)]
 
     starts = defaultdict(list)
-    for row, key in enumerate(keys(observations, 1280)):
+    for row, key in enumerate(keys(observations, N_STARTS)):
         starts[key].append(row)
     votes = Counter(
-        later - row for row, key in enumerate(keys(next_observations, 256)) for later in starts[key] if later > row
+        later - row for row, key in enumerate(keys(next_observations, N_ENDS)) for later in starts[key] if later > row
     )
     return min(votes, key=lambda stride: (-votes[stride], stride), default=1)

@@ -1,15 +1,18 @@
 """Batches as users hold them, turned into NumPy arrays or into dicts and tuples of arrays ("trees")."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, KeysView, Mapping, Sequence
+from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 import torch as th
+from numpy.typing import ArrayLike
 
 from sb3_neural_td.core.problem import Array as Array
 
 #: An array, or dicts and tuples of arrays that follow a space. Only the space tells which, so the checker cannot.
 Tree: TypeAlias = Any
+#: What ``as_array`` reads
+Numbers: TypeAlias = ArrayLike | th.Tensor | Sequence[th.Tensor]
 
 #: Beyond this, squares overflow
 LARGEST = 1e30
@@ -19,7 +22,7 @@ class Parts(tuple):
     """A batch from a Tuple space, one entry for each subspace. A plain tuple could also be a sequence of rows."""
 
 
-def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+def tree_map(function: Callable[..., Tree], tree: Tree, *others: Tree) -> Tree:
     """Apply ``function`` to the arrays at the same place in each tree."""
     if type(tree) is np.ndarray:
         return function(tree, *others)
@@ -30,26 +33,26 @@ def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return None if tree is None else function(tree, *others)
 
 
-def named_leaves(tree: Any, name: str = "") -> list[tuple[str, Any]]:
+def named_leaves(tree: Tree, name: str = "") -> list[tuple[str, Array]]:
     if isinstance(tree, Mapping | tuple):
         items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
         return [leaf for key, part in items for leaf in named_leaves(part, f"{name}[{key!r}]")]
     return [] if tree is None else [(name, tree)]
 
 
-def leaves(tree: Any) -> list[Any]:
+def leaves(tree: Tree) -> list[Array]:
     return [tree] if isinstance(tree, np.ndarray) else [leaf for _, leaf in named_leaves(tree)]
 
 
-def take(tree: Any, rows: Any) -> Any:
+def take(tree: Tree, rows: np.ndarray | slice | SupportsIndex) -> Tree:
     return tree_map(lambda array: array[rows], tree)
 
 
-def concatenate(trees: list[Any]) -> Any:
+def concatenate(trees: list[Tree]) -> Tree:
     return tree_map(lambda *arrays: np.concatenate(arrays), *trees)
 
 
-def n_rows(tree: Any) -> int:
+def n_rows(tree: Tree) -> int:
     return len(leaves(tree)[0])
 
 
@@ -57,7 +60,7 @@ def extremes(array: np.ndarray, *others: float) -> tuple[float, float]:
     return min(float(array.min()), *others), max(float(array.max()), *others)
 
 
-def as_array(data: Any, name: str) -> np.ndarray:
+def as_array(data: Tree, name: str) -> np.ndarray:
     """An array of real numbers from an array, a tensor, or nested lists of either."""
     if isinstance(data, th.Tensor):
         data = (data.float() if data.dtype == th.bfloat16 else data).numpy(force=True)
@@ -78,35 +81,40 @@ def as_array(data: Any, name: str) -> np.ndarray:
     return array
 
 
-def as_tree(data: Any, name: str, n: int) -> Any:
+def as_tree(data: Tree, name: str, n: int) -> Tree:
     """A batch of ``n`` rows, read without knowing its space."""
     if isinstance(data, np.ndarray) and data.dtype == object:
         data = data.tolist()
     if isinstance(data, Mapping):
         return {key: as_tree(part, f"{name}[{key!r}]", n) for key, part in data.items()}
     if isinstance(data, list | tuple) and len(data):
-        if isinstance(data, Parts) or (isinstance(data, tuple) and len(data) != n and all(_has_rows(x, n) for x in data)):
+        by_part = isinstance(data, tuple) and len(data) != n and all(_has_rows(part, n) for part in data)
+        if by_part or isinstance(data, Parts):
             return Parts(as_tree(part, f"{name}[{i}]", n) for i, part in enumerate(data))
         if isinstance(data[0], Mapping) or (isinstance(data[0], tuple) and any(map(_is_sized, data[0]))):
             return as_tree(transpose(data, name), name, n)
     return as_array(data, name)
 
 
-def _has_rows(item: Any, n: int) -> bool:
+def _has_rows(item: Tree, n: int) -> bool:
     if isinstance(item, Mapping):
         return all(_has_rows(part, n) for part in item.values())
-    return _is_sized(item) and (len(item) == n or (isinstance(item, tuple) and all(_has_rows(part, n) for part in item)))
+    if not _is_sized(item):
+        return False
+    return len(item) == n or (isinstance(item, tuple) and all(_has_rows(part, n) for part in item))
 
 
-def _is_sized(item: Any) -> bool:
+def _is_sized(item: object) -> bool:
     return isinstance(item, Mapping | list | tuple) or getattr(item, "ndim", 0) > 0
 
 
-def transpose(rows: Any, name: str) -> Any:
+def transpose(rows: Tree, name: str) -> Tree:
     """A dict of lists from a list of dicts, or ``Parts`` of lists from a list of tuples."""
 
-    def keys(row: Any) -> Any:
-        return row.keys() if isinstance(row, Mapping) else len(row) if _is_sized(row) else None
+    def keys(row: Tree) -> KeysView[str] | int | None:
+        if isinstance(row, Mapping):
+            return row.keys()
+        return len(row) if _is_sized(row) else None
 
     for i, row in enumerate(rows):
         if keys(row) is None or keys(row) != keys(rows[0]):
@@ -129,16 +137,17 @@ def check_finite(array: np.ndarray, name: str) -> None:
         refuse_rows(bad, array, name, f"but numbers must be finite and within ±{LARGEST:g}")
 
 
-def as_column(data: Any, name: str) -> np.ndarray:
+def as_column(data: Tree, name: str) -> np.ndarray:
     """One finite number a row, shape (n,)."""
     array = as_array(data, name)
     if array.ndim > 2 or (array.ndim == 2 and array.shape[1] != 1):
         raise ValueError(f"{name} must have one number a row, shape (n,) or (n, 1), got {array.shape}")
-    check_finite(array := array.reshape(-1), name)
+    array = array.reshape(-1)
+    check_finite(array, name)
     return array
 
 
-def as_flags(data: Any, name: str) -> np.ndarray:
+def as_flags(data: Tree, name: str) -> np.ndarray:
     array = as_column(data, name)
     if array.dtype != bool:
         refuse_rows((array != 0) & (array != 1), array, name, "but a flag must be 0 or 1")

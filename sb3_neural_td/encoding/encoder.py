@@ -14,7 +14,7 @@ from sb3_neural_td.core.learner import whole
 from sb3_neural_td.core.problem import Inputs
 from sb3_neural_td.encoding.arrays import Array
 from sb3_neural_td.encoding.images import channels_first, channels_first_space, pixel_scales, pixels_have_drifted
-from sb3_neural_td.encoding.spaces import categories, count_numbers, is_categorical, is_image, subspaces
+from sb3_neural_td.encoding.spaces import SimpleSpace, categories, count_numbers, is_categorical, is_image, subspaces
 from sb3_neural_td.encoding.statistics import CLIP, Moments, bulk_of, heavy_tails, robust_moments, standardise, whitening_of
 
 MAX_INPUTS = 2**16
@@ -62,7 +62,7 @@ class Encoder(nn.Module):
     ) -> None:
         super().__init__()
         observed = subspaces(observation_space)
-        self.spaces = observed + ([] if action_space is None else [action_space])
+        self.spaces: list[SimpleSpace] = observed + ([] if action_space is None else [action_space])
         self.n_parts = len(observed)
         #: The real numbers in an observation
         self.n_observed = count_numbers(observed)

@@ -1,9 +1,14 @@
 """The critic's default feature extractor for images."""
 
+import math
+
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
+
+#: About the patches along an image's shorter side
+PATCHES = 12
 
 
 class SmallCNN(BaseFeaturesExtractor):
@@ -15,9 +20,9 @@ class SmallCNN(BaseFeaturesExtractor):
 
     def __init__(self, observation_space: spaces.Box) -> None:
         channels, height, width = observation_space.shape
-        patch = max(1, min(height, width) // 12)
-        rows, columns = (-(-side // patch) for side in (height, width))
-        super().__init__(observation_space, features_dim=32 * -(-rows // 2) * -(-columns // 2))
+        patch = max(1, min(height, width) // PATCHES)
+        rows, columns = (math.ceil(side / patch) for side in (height, width))
+        super().__init__(observation_space, features_dim=32 * math.ceil(rows / 2) * math.ceil(columns / 2))
         self.layers = nn.Sequential(
             nn.ZeroPad2d((0, -width % patch, 0, -height % patch)),
             nn.Conv2d(channels, 16, patch, stride=patch),

@@ -2,17 +2,23 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from gymnasium import spaces
 
-from sb3_neural_td.encoding.arrays import Parts, as_array, check_finite, named_leaves, refuse_rows, transpose
+from sb3_neural_td.encoding.arrays import Array, Parts, Tree, as_array, check_finite, named_leaves, refuse_rows, transpose
 
 SIMPLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+#: One of ``SIMPLE``. Which one is known from its place among an encoder's parts, which the checker cannot follow.
+SimpleSpace: TypeAlias = Any
+#: An image has at least so many pixels a side
+SMALLEST_IMAGE = 8
+#: An action may pass its bounds by this share, which rescaling can add
+SLACK = 1e-5
 
 
-def subspaces(space: spaces.Space) -> list[Any]:
+def subspaces(space: spaces.Space) -> list[SimpleSpace]:
     """The simple spaces inside ``space``, in the order of ``leaves(read(space, ...))``."""
     if isinstance(space, spaces.Dict | spaces.Tuple) and len(space):
         return [leaf for part in (space.values() if isinstance(space, spaces.Dict) else space) for leaf in subspaces(part)]
@@ -21,7 +27,7 @@ def subspaces(space: spaces.Space) -> list[Any]:
     return [space]
 
 
-def arrange(space: spaces.Space, tree: Any) -> list[Any]:
+def arrange(space: spaces.Space, tree: Tree) -> list[Array]:
     """The arrays or tensors of a tree, in the order of ``subspaces``."""
     if isinstance(space, spaces.Dict):
         return [leaf for key, part in space.items() for leaf in arrange(part, tree[key])]
@@ -33,7 +39,7 @@ def arrange(space: spaces.Space, tree: Any) -> list[Any]:
 
 def is_image(space: spaces.Space) -> bool:
     """A Box with three axes and at least 8 x 8 pixels."""
-    return isinstance(space, spaces.Box) and len(space.shape) == 3 and sorted(space.shape)[1] >= 8
+    return isinstance(space, spaces.Box) and len(space.shape) == 3 and sorted(space.shape)[1] >= SMALLEST_IMAGE
 
 
 def is_categorical(space: spaces.Space | None) -> bool:
@@ -54,12 +60,12 @@ def select_keys(space: spaces.Space, keys: Sequence[str] | None) -> spaces.Space
     return spaces.Dict([(key, part) for key, part in space.items() if key in keys])
 
 
-def categories(space: Any) -> tuple[np.ndarray, np.ndarray]:
+def categories(space: SimpleSpace) -> tuple[np.ndarray, np.ndarray]:
     """The first value and the number of values of each entry of a Discrete or MultiDiscrete space."""
     return np.ravel(space.start), np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
 
 
-def read(space: spaces.Space, data: Any, name: str, bounded: bool = False) -> Any:
+def read(space: spaces.Space, data: Tree, name: str, bounded: bool = False) -> Tree:
     """
     Check one sample or a batch, and return it as a batch.
 
@@ -74,11 +80,12 @@ def read(space: spaces.Space, data: Any, name: str, bounded: bool = False) -> An
     return tree
 
 
-def _read(space: spaces.Space, data: Any, name: str, bounded: bool) -> Any:
+def _read(space: spaces.Space, data: Tree, name: str, bounded: bool) -> Tree:
     if isinstance(space, spaces.Dict):
         if isinstance(data, list | tuple | np.ndarray) and len(data) and isinstance(data[0], Mapping):
             data = transpose(data, name)
-        if missing := [key for key in space if not isinstance(data, Mapping) or key not in data]:
+        missing = [key for key in space if not isinstance(data, Mapping) or key not in data]
+        if missing:
             raise ValueError(f"{name} must be a dict with the keys {list(space)}; {missing} are missing")
         return {key: _read(part, data[key], f"{name}[{key!r}]", bounded) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
@@ -98,8 +105,9 @@ def _read(space: spaces.Space, data: Any, name: str, bounded: bool) -> Any:
     return _check_members(space, array, name, bounded)
 
 
-def _as_batch(space: Any, array: np.ndarray, name: str) -> np.ndarray:
-    shape, size = space.shape, math.prod(space.shape)
+def _as_batch(space: SimpleSpace, array: np.ndarray, name: str) -> np.ndarray:
+    shape = space.shape
+    size = math.prod(shape)
     if array.size == 0:
         raise ValueError(f"{name} has no rows")
     if array.shape == shape:
@@ -111,7 +119,7 @@ def _as_batch(space: Any, array: np.ndarray, name: str) -> np.ndarray:
     raise ValueError(f"{name} has shape {array.shape}, but a row of {space} has shape {shape}")
 
 
-def _check_members(space: Any, array: np.ndarray, name: str, bounded: bool) -> np.ndarray:
+def _check_members(space: SimpleSpace, array: np.ndarray, name: str, bounded: bool) -> np.ndarray:
     outside = "which is outside the space"
     if isinstance(space, spaces.MultiBinary):
         if array.dtype.kind == "f" or array.min() < 0 or array.max() > 1:
@@ -125,12 +133,12 @@ def _check_members(space: Any, array: np.ndarray, name: str, bounded: bool) -> n
         refuse_rows((array < 0) | (array > 255) | (array != np.round(array)), array, name, "but pixels are whole, 0 to 255")
         return array.astype(np.uint8)
     elif bounded and ((array < space.low) | (array > space.high)).any():
-        slack = 1e-5 * np.maximum(np.abs(array, dtype=np.float64), 1)  # rounding in a rescaled action
+        slack = SLACK * np.maximum(np.abs(array, dtype=np.float64), 1)
         refuse_rows((array + slack < space.low) | (array - slack > space.high), array, name, outside)
     return array
 
 
-def describe(space: Any) -> Any:
+def describe(space: spaces.Space | None) -> list[object] | None:
     """A space in lists, strings and numbers, which load without running code."""
     if space is None:
         return None
@@ -147,10 +155,10 @@ def describe(space: Any) -> Any:
         return ["Discrete", int(space.n), int(space.start)]
     if isinstance(space, spaces.MultiDiscrete):
         return ["MultiDiscrete", space.nvec.tolist(), space.start.tolist()]
-    return ["MultiBinary", np.array(space.n).tolist()]
+    return ["MultiBinary", np.array(cast(spaces.MultiBinary, space).n).tolist()]
 
 
-def rebuild(description: Any) -> Any:
+def rebuild(description: object) -> Any:
     """The inverse of ``describe``."""
     match description:
         case None:

@@ -2,7 +2,6 @@
 
 import math
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import torch as th
@@ -11,7 +10,7 @@ from sb3_neural_td.core.minibatch import TorchNetwork
 from sb3_neural_td.core.network import WideNetwork
 from sb3_neural_td.core.options import checked, count
 from sb3_neural_td.core.problem import Inputs, Problem
-from sb3_neural_td.encoding.arrays import LARGEST
+from sb3_neural_td.encoding.arrays import LARGEST, Numbers
 from sb3_neural_td.paper.checks import as_discounts, as_order, as_radius, as_shaped, as_weights
 from sb3_neural_td.paper.finite import FiniteProblem
 
@@ -20,7 +19,16 @@ STRETCH = 2**14
 
 
 def neural_td(
-    x: Any, r: Any, next_x: Any, w0: Any, b: Any, *, gamma: Any, radius: float, step_size: float, order: Any = None
+    x: Numbers,
+    r: Numbers,
+    next_x: Numbers,
+    w0: Numbers,
+    b: Numbers,
+    *,
+    gamma: Numbers,
+    radius: float,
+    step_size: float,
+    order: Numbers | None = None,
 ) -> np.ndarray:
     """
     Algorithm 1 of Cai et al. (2019). From W̄ = W = W(0), for t = 0, 1, ... with one row each::
@@ -46,17 +54,17 @@ def neural_td(
 
 
 def neural_q_learning(
-    x: Any,
-    r: Any,
-    next_x: Any,
-    w0: Any,
-    b: Any,
+    x: Numbers,
+    r: Numbers,
+    next_x: Numbers,
+    w0: Numbers,
+    b: Numbers,
     *,
-    gamma: Any,
+    gamma: Numbers,
     radius: float,
     step_size: float,
     beta: float = math.inf,
-    order: Any = None,
+    order: Numbers | None = None,
 ) -> np.ndarray:
     """
     Neural Q-learning and neural soft Q-learning (Cai et al. 2019, full version, arXiv 1905.10027).
@@ -72,7 +80,9 @@ def neural_q_learning(
     return _per_sample(problem, w0, b, radius, step_size, order)
 
 
-def population_td(problem: FiniteProblem, w0: Any, b: Any, *, radius: float, step_size: float, n_updates: int) -> np.ndarray:
+def population_td(
+    problem: FiniteProblem, w0: Numbers, b: Numbers, *, radius: float, step_size: float, n_updates: int
+) -> np.ndarray:
     """
     Algorithm 1 with the population update: E_μ[δ ∇Q] takes the place of δ ∇Q. Computed in float64.
 
@@ -85,7 +95,8 @@ def population_td(problem: FiniteProblem, w0: Any, b: Any, *, radius: float, ste
     """
     w0, b = as_weights(w0, b, problem.x.shape[1])
     net = TorchNetwork([th.tensor(w0.T)], th.tensor(b), checked("step_size", step_size), as_radius(radius), adaptive=False)
-    batch, rows = Problem.regression(_dense(problem.x), problem.r), np.arange(len(problem.r))
+    batch = Problem.regression(_dense(problem.x), problem.r)
+    rows = np.arange(len(problem.r))
     for t in range(count("n_updates", n_updates)):
         # Every successor is itself a row, so one pass of the network gives all the expected targets.
         batch.targets = problem.bellman(_finite(net.outputs(batch.inputs, rows, net.live)))
@@ -95,7 +106,8 @@ def population_td(problem: FiniteProblem, w0: Any, b: Any, *, radius: float, ste
 
 def population_step_size(gamma: float) -> float:
     """η = (1 - γ) / 8, the step size of Theorem 4.4."""
-    if (gamma := checked("gamma", gamma)) == 1:
+    gamma = checked("gamma", gamma)
+    if gamma == 1:
         raise ValueError("gamma must be below 1 for the theorems' step sizes, got 1")
     return (1 - gamma) / 8
 
@@ -109,25 +121,31 @@ def _dense(values: np.ndarray) -> Inputs:
     return Inputs(values, np.zeros((len(values), 0), np.int32))
 
 
-def _transitions(x: np.ndarray, r: Any, candidates: np.ndarray, gamma: Any) -> Problem:
+def _transitions(x: np.ndarray, r: Numbers, candidates: np.ndarray, gamma: Numbers) -> Problem:
     """One table of inputs: the n rows of ``x``, then the (n, K, d) ``candidates``."""
     n, k, d = candidates.shape
-    r, discounts = as_shaped(r, "r", n), as_discounts(gamma, n)
+    r = as_shaped(r, "r", n)
+    discounts = as_discounts(gamma, n)
     values = np.empty((n + n * k, d), np.float32)
-    values[:n], values[n:] = x, candidates.reshape(-1, d)
+    values[:n] = x
+    values[n:] = candidates.reshape(-1, d)
     next_rows = np.arange(n, len(values), dtype=np.int32).reshape(n, k)
     problem = Problem(_dense(values), r, discounts, next_rows, np.zeros((n, 0), np.float32), np.full(n, -1))
-    problem.targets[:], problem.live_discounts[:] = r, discounts
+    problem.targets[:] = r
+    problem.live_discounts[:] = discounts
     return problem
 
 
-def _per_sample(problem: Problem, w0: Any, b: Any, radius: float, step_size: float, order: Any) -> np.ndarray:
+def _per_sample(
+    problem: Problem, w0: Numbers, b: Numbers, radius: float, step_size: float, order: Numbers | None
+) -> np.ndarray:
     """W̄ is the mean of W(0), W(1) and so on. The kernel averages each stretch, and the stretches add up in float64."""
     w0, b = as_weights(w0, b, problem.inputs.values.shape[1])
     net = WideNetwork(th.tensor(w0.T), th.tensor(b), checked("step_size", step_size), as_radius(radius), period=1)
     order = as_order(order, len(problem.rewards))
     start = net.matrix().double()
-    moved, rates = th.zeros_like(start), 1 / np.arange(1, min(STRETCH, len(order)) + 1)
+    moved = th.zeros_like(start)
+    rates = 1 / np.arange(1, min(STRETCH, len(order)) + 1)
     for at in range(0, len(order), STRETCH):
         rows = order[at : at + STRETCH]
         net.run(problem, rows, problem.beta, rates[: len(rows)], largest=math.inf)

@@ -2,15 +2,14 @@
 
 import math
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
 from sb3_neural_td.core.options import checked
-from sb3_neural_td.encoding.arrays import as_array, as_column, check_finite, refuse_rows
+from sb3_neural_td.encoding.arrays import Numbers, as_array, as_column, check_finite, refuse_rows
 
 
-def as_shaped(data: Any, name: str, *shape: int | str) -> np.ndarray:
+def as_shaped(data: Numbers, name: str, *shape: int | str) -> np.ndarray:
     """A finite array that is not empty. A number in ``shape`` is a required size, and a letter stands for any size."""
     array = as_array(data, name)
     if array.shape[:1] == (0,):
@@ -25,7 +24,7 @@ def as_shaped(data: Any, name: str, *shape: int | str) -> np.ndarray:
     return array
 
 
-def as_weights(w: Any, b: Any, d: int, name: str = "w0") -> tuple[np.ndarray, np.ndarray]:
+def as_weights(w: Numbers, b: Numbers, d: int, name: str = "w0") -> tuple[np.ndarray, np.ndarray]:
     """Float64 copies of the (m, d) weights and the (m,) signs."""
     w = as_shaped(w, name, "m", d)
     b = as_shaped(b, "b", len(w))
@@ -33,7 +32,7 @@ def as_weights(w: Any, b: Any, d: int, name: str = "w0") -> tuple[np.ndarray, np
     return w.astype(np.float64), b.astype(np.float64)
 
 
-def as_discounts(gamma: Any, n: int) -> np.ndarray:
+def as_discounts(gamma: Numbers, n: int) -> np.ndarray:
     """(n,) discounts from one number or from one for each row."""
     array = as_array(gamma, "gamma")
     if array.ndim == 0:
@@ -43,7 +42,7 @@ def as_discounts(gamma: Any, n: int) -> np.ndarray:
     return array
 
 
-def as_order(order: Any, n: int) -> np.ndarray:
+def as_order(order: Numbers | None, n: int) -> np.ndarray:
     """Row numbers below ``n``; by default each once."""
     if order is None:
         return np.arange(n, dtype=np.int32)
@@ -54,6 +53,6 @@ def as_order(order: Any, n: int) -> np.ndarray:
     return array.astype(np.int32)
 
 
-def as_radius(radius: Any) -> float:
+def as_radius(radius: Numbers) -> float:
     """B, where inf means no ball."""
     return checked("radius", radius, (Real, 1e-9, math.inf))

@@ -1,11 +1,9 @@
 """A problem small enough for exact expectations: its true values, Bellman errors, and the theorems' target W*."""
 
-from typing import Any
-
 import numpy as np
 
 from sb3_neural_td.core.options import checked
-from sb3_neural_td.encoding.arrays import refuse_rows
+from sb3_neural_td.encoding.arrays import Numbers, refuse_rows
 from sb3_neural_td.paper.checks import as_radius, as_shaped, as_weights
 from sb3_neural_td.paper.model import gates, linearized_network, network
 
@@ -26,10 +24,13 @@ class FiniteProblem:
     :param distribution: (n,) μ. By default the stationary one, where an episode that ends restarts at a uniform pair.
     """
 
-    def __init__(self, x: Any, r: Any, transitions: Any, gamma: float, distribution: Any = None) -> None:
+    def __init__(
+        self, x: Numbers, r: Numbers, transitions: Numbers, gamma: float, distribution: Numbers | None = None
+    ) -> None:
         self.x = as_shaped(x, "x", "n", "d").astype(np.float64)
         n = len(self.x)
-        self.r, self.gamma = as_shaped(r, "r", n).astype(np.float64), checked("gamma", gamma)
+        self.r = as_shaped(r, "r", n).astype(np.float64)
+        self.gamma = checked("gamma", gamma)
         self.transitions = _chances(transitions, "transitions", n, n)
         sums = self.transitions.sum(axis=1)
         refuse_rows(sums > 1 + _SLACK, sums, "transitions", "but the chances in a row must add up to at most 1")
@@ -39,10 +40,10 @@ class FiniteProblem:
         if abs(self.distribution.sum() - 1) > _SLACK:
             raise ValueError(f"distribution must add up to 1, got {self.distribution.sum():g}")
 
-    def _as_values(self, q: Any, name: str = "q") -> np.ndarray:
+    def _as_values(self, q: Numbers, name: str = "q") -> np.ndarray:
         return as_shaped(q, name, len(self.r)).astype(np.float64)
 
-    def bellman(self, q: Any) -> np.ndarray:
+    def bellman(self, q: Numbers) -> np.ndarray:
         """T q = r + γ P q, for (n,) values."""
         return self.r + self.gamma * (self.transitions @ self._as_values(q))
 
@@ -53,19 +54,19 @@ class FiniteProblem:
             raise ValueError("gamma = 1 needs transitions under which every episode ends")
         return np.linalg.solve(system, self.r)
 
-    def mse(self, q: Any, target: Any) -> float:
+    def mse(self, q: Numbers, target: Numbers) -> float:
         """‖q - target‖², the error that the theorems bound, for two sets of (n,) values."""
         return float(self.distribution @ (self._as_values(q) - self._as_values(target, "target")) ** 2)
 
-    def msbe(self, q: Any) -> float:
+    def msbe(self, q: Numbers) -> float:
         """The mean-squared Bellman error ‖q - T q‖² of (n,) values."""
         return self.mse(q, self.bellman(q))
 
-    def mspbe(self, q: Any, w0: Any, b: Any, *, radius: float) -> float:
+    def mspbe(self, q: Numbers, w0: Numbers, b: Numbers, *, radius: float) -> float:
         """The mean-squared projected Bellman error ‖q - Π T q‖² of (n,) values, where Π is ``project``."""
         return self.mse(q, self.project(self.bellman(q), w0, b, radius=radius))
 
-    def project(self, q: Any, w0: Any, b: Any, *, radius: float) -> np.ndarray:
+    def project(self, q: Numbers, w0: Numbers, b: Numbers, *, radius: float) -> np.ndarray:
         """
         Π q: the nearest member of {Q0(·; W): ‖W - W(0)‖ ≤ B} to (n,) values, as (n,) values.
 
@@ -75,7 +76,7 @@ class FiniteProblem:
         """
         return linearized_network(self.x, self._solve(self._as_values(q), 0.0, w0, b, radius), w0, b)
 
-    def fixed_point(self, w0: Any, b: Any, *, radius: float) -> np.ndarray:
+    def fixed_point(self, w0: Numbers, b: Numbers, *, radius: float) -> np.ndarray:
         """
         W*, for which Q0(·; W*) = Π T Q0(·; W*) (Definition 4.1, Lemma 4.2). Of several, the nearest to W(0).
 
@@ -89,15 +90,17 @@ class FiniteProblem:
         """
         return self._solve(self.r, self.gamma, w0, b, radius)
 
-    def _solve(self, r: np.ndarray, gamma: float, w0: Any, b: Any, radius: float) -> np.ndarray:
+    def _solve(self, r: np.ndarray, gamma: float, w0: Numbers, b: Numbers, radius: float) -> np.ndarray:
         """The system of ``fixed_point`` in an orthonormal basis Φᵀ C of the gradients' span, so that Φ is never formed."""
         w0, b = as_weights(w0, b, self.x.shape[1])
-        open_gates, root = gates(self.x, w0, b), np.sqrt(self.distribution)[:, None]
+        open_gates = gates(self.x, w0, b)
+        root = np.sqrt(self.distribution)[:, None]
         gram = (open_gates @ open_gates.T) * (self.x @ self.x.T)
         strengths, vectors = np.linalg.eigh(root * gram * root.T)
         kept = strengths > _NEGLIGIBLE * strengths[-1]
         basis = root * vectors[:, kept] / np.sqrt(strengths[kept])
-        features, start = gram @ basis, network(self.x, w0, b)
+        features = gram @ basis
+        start = network(self.x, w0, b)
         weighted = features.T * self.distribution
         matrix = weighted @ (features - gamma * (self.transitions @ features))
         offset = _solve_in_ball(matrix, weighted @ (r + gamma * (self.transitions @ start) - start), as_radius(radius))
@@ -115,13 +118,14 @@ def _solve_in_ball(matrix: np.ndarray, vector: np.ndarray, radius: float) -> np.
         return vector
     size = np.linalg.norm(matrix)
     low = np.log(1e-16 * size + 1e-100)  # not quite 0, because A can be singular at γ = 1
-    if np.linalg.norm(free := solution(low)) <= radius:
+    free = solution(low)
+    if np.linalg.norm(free) <= radius:
         return free
     high = np.log(size + 2 * np.linalg.norm(vector) / radius)  # here the length is at most half the radius
     return solution(brentq(lambda log_ridge: radius / np.linalg.norm(solution(log_ridge)) - 1, low, high))
 
 
-def _chances(data: Any, name: str, *shape: int) -> np.ndarray:
+def _chances(data: Numbers, name: str, *shape: int) -> np.ndarray:
     array = as_shaped(data, name, *shape).astype(np.float64)
     refuse_rows(array < 0, array, name, "but a chance cannot be negative")
     return array

@@ -1,10 +1,9 @@
 """The paper's network and its linearisation, in float64."""
 
-from typing import Any
-
 import numpy as np
 
 from sb3_neural_td.core.options import checked, count
+from sb3_neural_td.encoding.arrays import Numbers
 from sb3_neural_td.paper.checks import as_shaped, as_weights
 
 
@@ -16,12 +15,13 @@ def initialize(width: int, n_inputs: int, seed: int | None = None) -> tuple[np.n
     :param n_inputs: d
     :return: W(0), (m, d), and b, (m,)
     """
-    m, d = count("width", width), count("n_inputs", n_inputs)
+    m = count("width", width)
+    d = count("n_inputs", n_inputs)
     rng = np.random.default_rng(None if seed is None else checked("seed", seed))
     return rng.normal(size=(m, d)) / d**0.5, rng.choice([-1.0, 1.0], size=m)
 
 
-def network(x: Any, w: Any, b: Any) -> np.ndarray:
+def network(x: Numbers, w: Numbers, b: Numbers) -> np.ndarray:
     """
     Q(x; W) = m^(-1/2) Σ_j b_j relu(W_j · x).
 
@@ -35,7 +35,7 @@ def network(x: Any, w: Any, b: Any) -> np.ndarray:
     return np.maximum(x @ w.T, 0) @ b / len(b) ** 0.5
 
 
-def linearized_network(x: Any, w: Any, w0: Any, b: Any) -> np.ndarray:
+def linearized_network(x: Numbers, w: Numbers, w0: Numbers, b: Numbers) -> np.ndarray:
     """
     Q0(x; W) = m^(-1/2) Σ_j b_j 1{W_j(0) · x > 0} W_j · x: the network with its gates frozen, which is linear in W.
 

@@ -1,9 +1,9 @@
 """From checked transitions to the learner's ``Problem``."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -71,7 +71,7 @@ class Rows:
         if n <= longest:
             yield self
             return
-        for start, stop in pairwise(np.linspace(0, n, 1 + -(-n // longest)).astype(int)):
+        for start, stop in pairwise(np.linspace(0, n, 1 + math.ceil(n / longest)).astype(int)):
             yield self.take(np.arange(start, stop))
 
     def next_inputs(self, rows: np.ndarray, n_parts: int) -> tuple[list[np.ndarray], np.ndarray]:
@@ -82,54 +82,79 @@ class Rows:
 
 
 def check_rows(
-    data: Transitions, observation_space: spaces.Space, action_space: Any, gamma: float, backup: str, temperature: float
+    data: Transitions,
+    observation_space: spaces.Space,
+    action_space: spaces.Space | None,
+    gamma: float,
+    backup: str,
+    temperature: float,
 ) -> Rows:
     """Raise ``ValueError`` for anything that the critic cannot learn from."""
     if not isinstance(data, Transitions):
         raise ValueError(f"data must be Transitions, got {type(data).__name__}")
     if backup not in BACKUPS:
         raise ValueError(f"backup must be one of {BACKUPS}, got {backup!r}")
-    n, candidates, beta = len(data), None, 1 / checked("temperature", temperature) if backup == "soft" else np.inf
-
-    def field(name: str, space: spaces.Space) -> list[np.ndarray]:
-        if getattr(data, name) is None:
-            raise ValueError(
-                f"A Q critic needs {name}. A SarsaBuffer gives next_actions if it has a policy to draw them from."
-            )
-        arrays = leaves(read(space, getattr(data, name), name, bounded=space is action_space and name.endswith("actions")))
-        if len(arrays[0]) != n:
-            raise ValueError(f"{name} holds {len(arrays[0])} samples of {space}, but rewards has {n} rows")
-        return arrays
-
-    parts, next_parts = field("observations", observation_space), field("next_observations", observation_space)
-    successors, probabilities = data.next_steps(), np.zeros((n, 0), np.float32)
-    unfinished = (successors < 0) & ~(data.terminated | data.truncated)
-    expected = action_space is not None and data.next_probabilities is not None
-    if backup != "policy" or expected:
-        if not isinstance(action_space, spaces.Discrete):
-            raise ValueError(f"A backup over all actions needs a Q critic with Discrete actions, got {action_space}")
-        candidates, unfinished = action_space.start + np.arange(action_space.n), np.zeros(n, bool)
-        if backup == "policy":
-            probabilities = np.ascontiguousarray(data.next_probabilities, np.float32)
-            if probabilities.shape != (n, len(candidates)):
-                raise ValueError(f"next_probabilities must have shape {n, len(candidates)}, got {probabilities.shape}")
+    successors = data.next_steps()
+    rows = Rows(
+        parts=_field(data, "observations", observation_space),
+        next_parts=_field(data, "next_observations", observation_space),
+        candidates=None,
+        rewards=np.ascontiguousarray(data.rewards, np.float64),
+        discounts=gamma * ~data.terminated,
+        probabilities=np.zeros((len(data), 0), np.float32),
+        successors=successors,
+        unfinished=(successors < 0) & ~(data.terminated | data.truncated),
+        beta=1 / checked("temperature", temperature) if backup == "soft" else np.inf,
+    )
+    check_finite(rows.rewards, "rewards")  # Transitions holds the caller's arrays, which may have changed since
+    if backup != "policy" or (action_space is not None and data.next_probabilities is not None):
+        _add_candidates(rows, action_space, data.next_probabilities if backup == "policy" else None)
     if action_space is not None:
-        parts += field("actions", action_space)
-        if backup != "policy" or (expected and data.next_actions is None):
-            successors = np.full(n, -1)
-        else:
-            # The trace goes on only where the evaluated policy does what the data did.
-            next_actions = field("next_actions", action_space)
-            successors = keep_equal(successors, next_actions[0], parts[-1])
-            next_parts += next_actions if candidates is None else []
-    rewards, discounts = np.ascontiguousarray(data.rewards, np.float64), gamma * ~data.terminated
-    check_finite(rewards, "rewards")  # Transitions holds the caller's arrays, which may have changed since
-    return Rows(parts, next_parts, candidates, rewards, discounts, probabilities, successors, unfinished, beta)
+        follows_next_actions = backup == "policy" and (rows.candidates is None or data.next_actions is not None)
+        _add_actions(rows, data, action_space, follows_next_actions)
+    return rows
+
+
+def _field(data: Transitions, name: str, space: spaces.Space) -> list[np.ndarray]:
+    if getattr(data, name) is None:
+        raise ValueError(f"A Q critic needs {name}. A SarsaBuffer gives next_actions if it has a policy to draw them from.")
+    arrays = leaves(read(space, getattr(data, name), name, bounded=name.endswith("actions")))
+    if len(arrays[0]) != len(data):
+        raise ValueError(f"{name} holds {len(arrays[0])} samples of {space}, but rewards has {len(data)} rows")
+    return arrays
+
+
+def _add_candidates(rows: Rows, action_space: spaces.Space | None, probabilities: np.ndarray | None) -> None:
+    """Back up over all the actions: their expectation if there are probabilities, and otherwise their maximum."""
+    if not isinstance(action_space, spaces.Discrete):
+        raise ValueError(f"A backup over all actions needs a Q critic with Discrete actions, got {action_space}")
+    rows.candidates = action_space.start + np.arange(action_space.n)
+    rows.unfinished[:] = False
+    if probabilities is not None:
+        shape = len(rows.rewards), rows.n_next
+        if probabilities.shape != shape:
+            raise ValueError(f"next_probabilities must have shape {shape}, got {probabilities.shape}")
+        rows.probabilities = np.ascontiguousarray(probabilities, np.float32)
+
+
+def _add_actions(rows: Rows, data: Transitions, action_space: spaces.Space, follows_next_actions: bool) -> None:
+    """A trace goes on only where the evaluated policy is known to do what the data did."""
+    (actions,) = _field(data, "actions", action_space)
+    rows.parts.append(actions)
+    if not follows_next_actions:
+        rows.successors = np.full(len(data), -1)
+        return
+    (next_actions,) = _field(data, "next_actions", action_space)
+    rows.successors = keep_equal(rows.successors, next_actions, actions)
+    if rows.candidates is None:
+        rows.next_parts.append(next_actions)
 
 
 def tabulate(rows: Rows, encoder: Encoder) -> Problem:
     """Encode fixed data. A next input that is some row's input, or has no value, is not stored again."""
-    n, k, extra = len(rows.rewards), rows.n_next, rows.unshared()
+    n = len(rows.rewards)
+    k = rows.n_next
+    extra = rows.unshared()
     table = encoder.empty(n + len(extra) * k)
     next_rows = np.repeat(rows.successors.clip(0).astype(np.int32)[:, None], k, axis=1)
     next_rows[extra] = np.arange(n, len(table.values), dtype=np.int32).reshape(-1, k)
