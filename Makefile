@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: test test-oldest demo format bench-setup
+.PHONY: test sabotage test-oldest demo format bench-setup
 
 # Torch is pinned for development only, so that figures and fixtures repeat.
 .venv/installed: setup.cfg
@@ -15,6 +15,10 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+
+# With a part of the method switched off, every test that is marked as claiming that part must fail.
+sabotage: .venv/installed
+	for part in learning averaging projection; do OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --sabotage=$$part || exit 1; done
 
 # The lower bounds of setup.cfg, but for torch's
 OLDEST = stable-baselines3==2.7.0 sb3-contrib==2.7.0 gymnasium==1.1.0 numba==0.61.0 numpy==1.26.4 scipy==1.11.1 joblib==1.4.0

@@ -46,6 +46,7 @@ def runaway(n=400):
     )
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("backup", ["policy", "greedy"])
 def test_a_stream_that_diverges_stays_near_the_bound(backup):
     data, critic = runaway(), small_critic(LINE, gamma=0.99, fourier_features=0, window=400)
@@ -54,6 +55,7 @@ def test_a_stream_that_diverges_stays_near_the_bound(backup):
     assert 50 < np.abs(critic.predict(data.observations, data.actions)).max() < (101 if backup == "greedy" else 151)
 
 
+@pytest.mark.learning
 def test_a_diverged_fit_has_not_converged():
     critic = small_critic(LINE, gamma=0.99, fourier_features=0, tolerance=0.03, max_updates=3_000_000)
     report = critic.fit(runaway(), "greedy")
@@ -69,6 +71,7 @@ def test_a_constant_fit_has_not_converged():
     assert small_critic(LINE, None, max_updates=2_000_000).fit(one_step(0 * x, x)).converged  # one state has one value
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("row", [10, 1500])
 @pytest.mark.parametrize("size", [1e4, -1e20])
 def test_an_outlying_reward_is_forgotten_once_it_leaves_the_window(size, row):
@@ -80,6 +83,7 @@ def test_an_outlying_reward_is_forgotten_once_it_leaves_the_window(size, row):
     assert critic.value_scale < 5 and max(np.abs(critic.reward_range)) < 5
 
 
+@pytest.mark.learning
 def test_a_stream_values_a_rare_large_reward_at_its_mean():
     rng = np.random.default_rng(0)
     states = np.arange(12_000) % 2
@@ -89,6 +93,7 @@ def test_a_stream_values_a_rare_large_reward_at_its_mean():
     assert critic.predict([0, 1]) == pytest.approx([0, 5], abs=1.2)
 
 
+@pytest.mark.learning
 def test_the_window_is_not_used_with_scales_copied_from_another_critic():
     x = np.linspace(-1, 1, 400)
     critic, other = small_critic(LINE, None), small_critic(LINE, None)

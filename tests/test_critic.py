@@ -42,6 +42,7 @@ def samples(space, n=400):
     return rows, signal / signal.std()
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize(("observed", "acted"), PAIRS)
 def test_every_space_is_learned_and_saved(observed, acted, tmp_path):
     observation_space, action_space = OBSERVATION_SPACES[observed], ACTION_SPACES[acted]
@@ -75,6 +76,7 @@ def test_action_values_are_predict_for_each_action(space, options):
     assert critic.action_values(observations[0]).shape == (1, 3)
 
 
+@pytest.mark.learning
 def test_chosen_keys_are_all_that_the_critic_reads():
     space = spaces.Dict(seen=LINE, hidden=LINE)
     observations = as_tree(samples(space)[0], "", 400)
@@ -98,6 +100,7 @@ def smooth_critic(**options):
     return critic, th.tensor(observations), th.tensor(actions)
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("options", [{}, {"width": 100}, {"depth": 2}, {"batch_size": 64}])
 def test_forward_has_the_gradients_of_predict(options):
     critic, observations, actions = smooth_critic(**options)
@@ -161,6 +164,7 @@ class Linear(BaseFeaturesExtractor):
         return self.layer(observations.flatten(1))
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize(
     "extractor", [{}, {"features_extractor_class": Linear, "features_extractor_kwargs": {"features_dim": 16}}]
 )
@@ -190,6 +194,7 @@ def test_the_units_of_float_images_do_not_matter(method):
     np.testing.assert_allclose(values, [values[0]] * 6, atol=0.02)
 
 
+@pytest.mark.learning
 def test_float_images_that_grow_brighter_get_a_new_scale():
     (images, places), critic = pictures(64), small_critic(spaces.Box(0, 255, IMAGE.shape), None, updates_per_step=20)
     for pixels in (0.0 * images, *[1.0 * images] * 4):
@@ -211,6 +216,7 @@ def test_a_channel_first_critic_takes_the_images_of_the_env():
     np.testing.assert_allclose(critic(th.as_tensor(images)), values, atol=1e-4)
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("method", ["fit", "update"])
 def test_images_bootstrap_from_the_right_frame(method):
     # A picture leads to the same one marked "last", where either action pays the column's place and action 1 pays 4 more.
@@ -289,6 +295,7 @@ def test_fit_forgets_what_came_before():
     assert_same_state(fresh, used)
 
 
+@pytest.mark.projection
 def test_report_describes_the_fit():
     data, critic = Transitions(**decay()), small_critic(radius=0.5)
     report = critic.fit(data)

@@ -57,11 +57,15 @@ def test_swap_critic(run):
     assert -1630 < min(upright, hanging) <= max(upright, hanging) < 0  # the range of Pendulum's values
 
 
+@pytest.mark.learning
 def test_fit_q(run):
-    assert re.search(r"\d\.\d", run("fit_q.py"))
+    rows = re.findall(r"(?:left|right) +(\S+) +(\S+)", run("fit_q.py"))
+    predicted, observed = ([float(value) for value in column] for column in zip(*rows, strict=True))
+    assert len(rows) == 6 and max(observed) - min(observed) > 1.5
+    assert predicted == pytest.approx(observed, abs=0.6)
 
 
-def test_own_loop_learns(run):
+def test_own_loop_improves_its_actor(run):
     assert float(run("own_loop.py", "--iterations 60").split()[-1]) > 100
 
 

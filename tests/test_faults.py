@@ -43,6 +43,7 @@ def interrupt(*_, **__):
     raise KeyboardInterrupt
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("options", [{}, {"depth": 2}])
 def test_ctrl_c_in_a_long_fit_leaves_a_usable_critic(options, tmp_path):
     critic, ended = small_critic(max_updates=10**12, tolerance=0, **options), threading.Event()

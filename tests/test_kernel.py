@@ -100,12 +100,14 @@ class Case:
 both_balls = pytest.mark.parametrize("radius", [0.7, 100])
 
 
+@pytest.mark.averaging
 @both_balls
 @pytest.mark.parametrize(("width", "d"), [(3, 2), (63, 1), (64, 4), (65, 7), (257, 20)])
 def test_dense_inputs(width, d, radius):
     Case(width, d).check(radius)
 
 
+@pytest.mark.averaging
 @both_balls
 @pytest.mark.parametrize("period", [2, 7, 64, 1000])
 def test_longer_periods(period, radius):
@@ -160,6 +162,7 @@ def assert_inside(net):
             assert offset.norm() <= net.radius * (1 + 1e-4) + 1e-6 * net.initial.norm()
 
 
+@pytest.mark.projection
 @seeded
 @given(seeds, widths, sizes, st.sampled_from([(), (3,)]), st.sampled_from([1, 1, 5, 64]), st.floats(-2, 2), st.floats(-2, 5))
 def test_the_kernel_never_leaves_the_ball(seed, width, d, codes, period, log_radius, log_step):
@@ -168,6 +171,7 @@ def test_the_kernel_never_leaves_the_ball(seed, width, d, codes, period, log_rad
     assert_inside(net)
 
 
+@pytest.mark.projection
 @seeded
 @given(seeds, st.integers(1, 20), st.integers(1, 3), st.booleans(), st.floats(-2, 2), st.floats(-2, 5))
 def test_mini_batches_never_leave_the_balls(seed, width, depth, adaptive, log_radius, log_step):

@@ -34,6 +34,7 @@ def walk(size, reach):
     return step
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("td_lambda", [0.0, 0.9])
 def test_boyan_chain(td_lambda):
     def step(state, rng):
@@ -45,12 +46,14 @@ def test_boyan_chain(td_lambda):
     np.testing.assert_allclose(critic.predict(np.arange(1, 13)), -2 * np.arange(1, 13), atol=0.3)
 
 
+@pytest.mark.learning
 def test_nineteen_state_walk():
     critic = NeuralTDCritic(spaces.Discrete(21), gamma=1, seed=0)
     critic.fit(episodes(10, walk(19, 1), 1000))
     np.testing.assert_allclose(critic.predict(np.arange(1, 20)), np.arange(1, 20) / 10 - 1, atol=0.06)
 
 
+@pytest.mark.learning
 def test_thousand_state_walk_beats_the_best_ten_groups():
     states = np.arange(1, 1001)
     moves = (np.abs(states[:, None] - states) <= 100) / 200 - np.eye(1000) / 200
@@ -61,6 +64,7 @@ def test_thousand_state_walk_beats_the_best_ten_groups():
     assert np.sqrt(np.mean((critic.predict(states) - exact) ** 2)) < 0.0544
 
 
+@pytest.mark.projection
 @pytest.mark.parametrize("step_size", [2.0, 200.0])
 def test_baird_star_stays_inside_the_bound_of_the_ball(step_size):
     # Every state is updated equally often, but the evaluated policy always goes to the last. Linear TD diverges.
@@ -82,6 +86,7 @@ def test_baird_star_stays_inside_the_bound_of_the_ball(step_size):
     assert step_size < 100 or report.bound_fraction > 0.5
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("env_id", ["FrozenLake-v1", TAXI, CLIFF])
 def test_q_is_as_good_as_solving_the_empirical_table(env_id):
     table = Table(env_id, 0.95)
@@ -102,6 +107,7 @@ def whole_table(table):
     return Transitions(**dict(zip(names, zip(*rows, strict=True), strict=True)))
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize(
     ("env_id", "backup", "temperature"),
     [("FrozenLake-v1", "greedy", 0), ("FrozenLake-v1", "soft", 0.03), (TAXI, "greedy", 0), (TAXI, "soft", 1.0)],
@@ -113,6 +119,7 @@ def test_backups_agree_with_value_iteration(env_id, backup, temperature):
     assert relative_error(critic.action_values(np.arange(table.shape[0])), table.optimal_q(temperature)) < 0.08
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("backup", ["greedy", "soft"])
 def test_backups_on_a_stream(backup):
     table = Table("FrozenLake-v1", 0.9)
@@ -122,6 +129,7 @@ def test_backups_on_a_stream(backup):
     assert relative_error(critic.action_values(np.arange(16)), table.optimal_q(0.03 * (backup == "soft"))) < 0.15
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("given", ["next_actions", "next_probabilities"])
 @pytest.mark.parametrize("td_lambda", [0.0, 0.9])
 def test_off_policy_backup_uses_the_action_at_the_next_state(given, td_lambda):
@@ -173,12 +181,14 @@ def test_constant_returns_raise_no_alarm(reward, method):
     assert report.converged is not False
 
 
+@pytest.mark.learning
 def test_a_rare_large_reward_is_valued_at_its_mean():
     critic = NeuralTDCritic(TWO, seed=0)
     critic.fit(one_step(np.arange(2000) % 2, np.where(np.arange(2000) % 20 == 1, 100, 0)))
     np.testing.assert_allclose(critic.predict([0, 1]), [0, 10], atol=1)  # a Huber loss gives about 0.1
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_linear_system(shuffled):
     rows = np.random.default_rng(0).permutation(20_000) if shuffled else np.s_[:]
@@ -189,6 +199,7 @@ def test_linear_system(shuffled):
     assert relative_error(critic.predict(data.observations, data.actions), decay_values(data.observations, data.actions)) < 0.1
 
 
+@pytest.mark.learning
 def test_ten_times_more_training_does_not_drift():
     data, errors = Transitions(**decay(1000)), []
     for max_updates in (400_000, 4_000_000):
@@ -208,6 +219,20 @@ def test_a_hundred_times_the_step_size_stays_finite(options, method):
     assert np.abs(critic.predict(data.observations, data.actions)).max() < 1e6
 
 
+@pytest.mark.learning
+@pytest.mark.averaging
+@pytest.mark.parametrize("method", ["fit", "update"])
+@pytest.mark.parametrize("network", ["wide", "deep", "torch"])
+def test_the_average_removes_the_noise_of_long_steps(network, method):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 1, 4000)
+    options = {} if network == "wide" else {"step_size": 0.02, "batch_size": 32, "width": 16, "updates_per_step": 5}
+    critic, grid = small_critic(LINE, None, network=network, **options), np.linspace(-1, 1, 50)
+    getattr(critic, method)(one_step(x, x + rng.normal(size=4000)))
+    assert relative_error(critic.predict(grid), grid) < 0.12
+
+
+@pytest.mark.learning
 def test_mini_batches_do_not_spiral_out_on_a_shuffled_cycle():
     def ring(states):
         return np.c_[np.cos(states * np.pi / 25), np.sin(states * np.pi / 25)]

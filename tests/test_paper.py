@@ -33,6 +33,7 @@ def plain(data, **settings):
 SETTINGS = {"gamma": 0.9, "radius": 1.0, "step_size": 0.3}
 
 
+@pytest.mark.averaging
 @pytest.mark.parametrize("radius", [0.5, 1000, np.inf])
 @pytest.mark.parametrize(("width", "d"), [(1, 3), (7, 1), (64, 4), (129, 8), (1001, 17)])
 def test_algorithm_1(width, d, radius):
@@ -159,6 +160,7 @@ def test_the_linearized_network_is_the_first_order_expansion():
     assert paper.network([[3, 4]], [[1, 1], [-1, 0], [0, 1], [1, 0]], [1, 1, -1, 1]) == pytest.approx([(7 + 0 - 4 + 3) / 2])
 
 
+@pytest.mark.averaging
 @pytest.mark.parametrize("radius", [0.3, 1000])
 def test_the_population_update(radius):
     problem, (w0, b) = chain(going_on=0.9), paper.initialize(9, 3, seed=0)

@@ -33,6 +33,7 @@ def learned(data, method, action_space=None, gamma=0.9):
     return critic
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("method", ["fit", "update"])
 @pytest.mark.parametrize(("kind", "memory"), [("square", 0), ("product", 0), ("linear", 0.8)])
 def test_values_beside_fifty_irrelevant_inputs(kind, memory, method):
@@ -50,6 +51,7 @@ def test_values_beside_fifty_irrelevant_inputs(kind, memory, method):
     assert errors[0] < min(1.25 * errors[1], 0.5)
 
 
+@pytest.mark.learning
 def test_an_input_that_acts_only_through_others_is_read():
     observations = np.random.default_rng(0).normal(size=(4001, 20))
     for i in (2, 1, 0):  # a conveyor belt, whose end pays
@@ -58,6 +60,7 @@ def test_an_input_that_acts_only_through_others_is_read():
     assert relative_error(critic.predict(observations), observations[:, :4] @ 0.9 ** np.arange(4)) < 0.15
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("kind", ["with the action", "parity", "many weak ones", "fast wave"])
 def test_a_dependence_that_is_hard_to_see_is_not_lost(kind):
     rng = np.random.default_rng(0)
@@ -73,6 +76,7 @@ def test_a_dependence_that_is_hard_to_see_is_not_lost(kind):
     assert relative_error(critic.predict(x[4000:], actions[4000:]) - x[4000:, 0], hidden[4000:]) < 0.7
 
 
+@pytest.mark.learning
 def test_an_input_that_begins_to_matter_is_read_again():
     x = np.random.default_rng(0).normal(size=(14_336, 12))
     critic = learned(one_step(x, x[:, 0] + x[:, 1] * (np.arange(len(x)) > 4096)), "update")

@@ -24,6 +24,7 @@ def test_samples_are_fair_and_keep_their_links():
     assert counts / 300 == pytest.approx(0.5, abs=0.12)  # the first steps of episodes too
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("kind", ["linked", "shuffled", "greedy"])
 def test_samples_are_as_accurate_as_the_whole_table(kind, monkeypatch):
     data, critic = Transitions(**decay(2000)), small_critic(max_updates=400_000)

@@ -37,6 +37,7 @@ def test_a_glitch_moves_no_moment(n):
     np.testing.assert_allclose(moments, [clean.mean(0), clean.std(0)])
 
 
+@pytest.mark.learning
 @both_methods
 @pytest.mark.parametrize("row", [0, 1500])
 def test_one_huge_observation_does_not_blind_the_critic(method, row):
@@ -46,6 +47,7 @@ def test_one_huge_observation_does_not_blind_the_critic(method, row):
     assert relative_error(critic.predict(x), x) < 0.1
 
 
+@pytest.mark.learning
 @both_methods
 @pytest.mark.parametrize("kind", ["log-normal", "missing readings", "rare large values"])
 def test_heavy_tails(method, kind):
@@ -63,6 +65,7 @@ def test_heavy_tails(method, kind):
     np.testing.assert_allclose(critic(th.as_tensor(x[3000:, None])), values, atol=1e-4)
 
 
+@pytest.mark.learning
 @both_methods
 def test_a_rare_flag_is_read(method):
     x, flag = np.random.default_rng(0).normal(size=4000), np.arange(4000) % 400 == 399
@@ -71,6 +74,7 @@ def test_a_rare_flag_is_read(method):
     assert critic.predict([[0, 0], [0, 1]]) == pytest.approx([0, 5], abs=0.5)
 
 
+@pytest.mark.learning
 def test_a_clock_that_never_stops():
     x, clock = np.random.default_rng(0).normal(size=20_000), 1.7e9 + np.arange(20_000.0)
     critic, observations = small_critic(PLANE, None, updates_per_step=10), np.c_[x, clock]
@@ -80,6 +84,7 @@ def test_a_clock_that_never_stops():
         assert report.td_error < 0.15  # on rows that are new
 
 
+@pytest.mark.learning
 @both_methods
 @pytest.mark.parametrize("kind", ["offset", "board", "glitch", "channels"])
 def test_images_in_any_units(method, kind):

@@ -153,7 +153,7 @@ def test_one_glitch_in_the_buffer_does_no_harm(spoiled):
     arrays, trainer = bandit(), small()
     arrays[spoiled][1500] = 1e6
     trainer.update(arrays, n_new=1000)
-    assert np.median(np.abs(trainer.action_values(GRID) - GRID * [0, 1])) < 0.1
+    assert np.median(np.abs(trainer.action_values(GRID) - GRID * [0, 1]), axis=0).max() < 0.1
 
 
 @pytest.mark.learning

@@ -23,6 +23,7 @@ def feed(critic, function, n_batches, size=100, shift=0.0):
     return report
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize(("size", "options"), [(8, {}), (40, {}), (2000, {}), (200, {"td_lambda": 0}), (200, {"depth": 2})])
 def test_a_stream_converges(size, options):
     fields, critic = decay(1000), small_critic(**options)
@@ -57,6 +58,7 @@ def test_no_link_where_the_next_batch_does_not_continue(change):
     assert (critic.stream.window.problem.successors == -1).all()
 
 
+@pytest.mark.learning
 def test_rows_that_left_the_window_are_forgotten():
     critic = small_critic(LINE, None, window=300)
     feed(critic, np.sin, 10)
@@ -64,6 +66,7 @@ def test_rows_that_left_the_window_are_forgotten():
     assert relative_error(critic.predict(GRID), -np.sin(GRID)) < 0.05
 
 
+@pytest.mark.learning
 def test_first_rewards_all_zero():
     critic = small_critic(LINE, None, window=500)
     feed(critic, np.zeros_like, 5)
@@ -72,6 +75,7 @@ def test_first_rewards_all_zero():
     assert relative_error(critic.predict(GRID), 1000 * GRID) < 0.05
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("factors", [(1, 10, 1e3, 1e6), (1e3, 30, 1)])
 def test_values_that_change_by_orders_of_magnitude(factors):
     critic = NeuralTDCritic(LINE, seed=0, window=500)
@@ -80,6 +84,7 @@ def test_values_that_change_by_orders_of_magnitude(factors):
         assert relative_error(critic.predict(GRID) / factor, 3 + np.sin(2 * GRID)) < 0.1
 
 
+@pytest.mark.learning
 def test_inputs_that_drift():
     critic = small_critic(LINE, None, window=500)
     for shift in (0, 5, 1000):
@@ -97,6 +102,7 @@ def test_a_change_of_scale_keeps_the_predictions(stretch, gain, offset):
     assert relative_error(critic.predict(x), before) < 0.1
 
 
+@pytest.mark.learning
 def test_an_input_that_starts_constant_is_used_once_it_varies():
     critic = small_critic(LINE, None, window=500)
     critic.update(one_step(np.zeros(200, int), np.zeros(200)))  # whole numbers, which must not round the later ones
@@ -104,6 +110,7 @@ def test_an_input_that_starts_constant_is_used_once_it_varies():
     assert relative_error(critic.predict(GRID), GRID) < 0.05
 
 
+@pytest.mark.learning
 def test_update_after_loading_starts_from_what_was_learned(tmp_path):
     critic = small_critic(LINE, None)
     critic.fit(one_step(GRID.repeat(20), GRID.repeat(20) ** 2))
@@ -123,6 +130,7 @@ def test_a_huge_batch_is_learned_as_consecutive_ones(monkeypatch):
     assert report.td_error == pytest.approx(np.sqrt(np.mean([each.td_error**2 for each in reports])))
 
 
+@pytest.mark.learning
 def test_the_backup_may_change_between_calls():
     critic = small_critic(spaces.Discrete(1), gamma=0.5, updates_per_step=200)
     zeros, actions = np.zeros(100), np.arange(100) % 2
@@ -135,7 +143,7 @@ def test_the_backup_may_change_between_calls():
         np.testing.assert_allclose(critic.action_values(0)[0], expected, atol=0.05)
 
 
-def test_a_constant_cost_starts_optimistic_and_still_converges():
+def test_a_constant_cost_starts_optimistic_and_the_units_follow_it_down():
     observations = np.random.default_rng(0).normal(size=(513, 2))
     data = Transitions(
         observations=observations[:-1], rewards=-np.ones(512), next_observations=observations[1:], terminated=np.zeros(512)

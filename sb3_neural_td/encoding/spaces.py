@@ -158,7 +158,7 @@ def describe(space: spaces.Space | None) -> list[object] | None:
     return ["MultiBinary", np.array(cast(spaces.MultiBinary, space).n).tolist()]
 
 
-def rebuild(description: object) -> Any:
+def rebuild(description: Tree) -> Any:
     """The inverse of ``describe``."""
     match description:
         case None:

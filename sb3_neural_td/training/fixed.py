@@ -55,7 +55,7 @@ class Fit:
         self.probed = samples.draw(learner.rng(), N_PROBES)[0] if samples else problem
         n_probed = len(self.probed.rewards)
         self.probes = np.sort(learner.rng().choice(n_probed, min(n_probed, N_PROBES), replace=False))
-        self.renewed = np.arange(n_probed) if self._reads_average(self.probed) else self.probes
+        self.renewed = np.arange(n_probed) if self._has_traces(self.probed) else self.probes
         #: The probes' values at each checkpoint
         self.history: dict[int, np.ndarray] = {}
         self.bound_fractions: list[float] = []
@@ -80,9 +80,8 @@ class Fit:
             return self.options.radius
         return min(self.options.radius, max(SMALLEST_RADIUS, self.options.radius_growth * self.n_rows**0.5))
 
-    def _reads_average(self, problem: Problem) -> bool:
-        """Whether the targets depend on the averaged weights, through λ-returns or through the preferred actions."""
-        return problem.maximises or bool(self.options.td_lambda > 0 and problem.successors.max() >= 0)
+    def _has_traces(self, problem: Problem) -> bool:
+        return bool(self.options.td_lambda > 0 and problem.successors.max() >= 0)
 
     def _round(self) -> bool:
         """Train for one round; return whether the values have settled."""
@@ -101,8 +100,12 @@ class Fit:
         return at_checkpoint and self._settled(n_rounds)
 
     def _train(self, size: int) -> float:
-        self.learner.set_targets(self.problem, np.arange(self.n_rows))
         order = self.learner.rng().integers(self.n_rows, size=size, dtype=np.int32)
+        rows = np.arange(self.n_rows)
+        if self.problem.maximises:  # the preferred actions are renewed only where they are needed
+            rows = np.flatnonzero(np.bincount(order))
+            self.learner.compute_returns(self.problem, rows, self.options.td_lambda)
+        self.learner.set_targets(self.problem, rows)
         return self.learner.learn(self.problem, order, self.round_size)
 
     def _train_on_samples(self, samples: Samples, size: int) -> float:
@@ -117,7 +120,7 @@ class Fit:
             early = learner.n_updates < min(self.n_rows, self.limit // 4)
             if early and not sample.maximises:  # the observed returns are a good start
                 sample.returns = self.problem.returns[places]
-            elif self._reads_average(sample):
+            elif sample.maximises or self._has_traces(sample):
                 learner.compute_returns(sample, rows, self.options.td_lambda)
             learner.set_targets(sample, rows)
             # Little data is gone through several times.

@@ -48,11 +48,11 @@ class Stream:
     def _update(self, rows: Rows) -> Report:
         """Add the rows to the window, and train on random rows of all of it."""
         learner = self.learner
+        window = self._window_for(rows)
+        problem = window.problem
         first = learner.n_updates == 0
         if first:
             self.encoder.fit(rows.parts)
-        window = self._window_for(rows)
-        problem = window.problem
         largest_before = np.abs(window.rewards).max(initial=0)
         new = window.add(rows, self.encoder)
         if first:

@@ -17,6 +17,7 @@ class Window:
         def ring(array: np.ndarray, copies: int = 1) -> np.ndarray:
             return np.zeros((copies * capacity, *array.shape[1:]), array.dtype)
 
+        table = encoder.empty(capacity * (1 + like.n_next))  # first, because it refuses a window that is too large
         self.capacity = capacity
         self.size = 0
         #: Where the next row goes
@@ -29,7 +30,7 @@ class Window:
         self.stores = [ring(part, 2) for part in like.parts]
         frames = np.r_[:capacity, capacity + np.repeat(np.arange(capacity), self.n_next)]
         self.problem = Problem(
-            inputs=encoder.empty(capacity * (1 + self.n_next))._replace(frames=frames),
+            inputs=table._replace(frames=frames),
             rewards=ring(like.rewards),
             discounts=ring(like.discounts),
             next_rows=capacity + np.arange(capacity * self.n_next, dtype=np.int32).reshape(-1, self.n_next),
