@@ -1,7 +1,9 @@
 """The documented code runs as written."""
 
+import math
 import re
 import runpy
+import statistics
 import sys
 from pathlib import Path
 
@@ -62,7 +64,7 @@ def test_fit_q(run):
     rows = re.findall(r"(?:left|right) +(\S+) +(\S+)", run("fit_q.py"))
     predicted, observed = ([float(value) for value in column] for column in zip(*rows, strict=True))
     assert len(rows) == 6 and max(observed) - min(observed) > 1.5
-    assert predicted == pytest.approx(observed, abs=0.6)
+    assert math.dist(predicted, observed) / 6**0.5 < 0.6 * statistics.pstdev(observed)  # no constant comes below 1
 
 
 def test_own_loop_improves_its_actor(run):
