@@ -3,7 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-EXTRAS = {"matplotlib": "plot", "minari": "minari", "sb3_contrib": "contrib"}
+EXTRAS = {
+    "h5py": "tables",
+    "matplotlib": "plot",
+    "minari": "minari",
+    "pandas": "tables",
+    "pyarrow": "tables",
+    "sb3_contrib": "contrib",
+}
 
 
 @contextmanager

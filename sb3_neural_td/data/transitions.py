@@ -3,8 +3,9 @@
 import json
 import os
 from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
-from typing import cast
+from typing import TypeAlias, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -26,7 +27,7 @@ from sb3_neural_td.encoding.arrays import (
 )
 from sb3_neural_td.storage.files import atomic_write, check_version, reading
 
-#: Files of transitions have not changed since this format, so earlier releases can still read them
+#: Earlier releases can still read files of transitions, unless they have ``midway`` rows
 FORMAT_VERSION = 2
 #: How far a row of probabilities may be from adding up to 1
 SLACK = 1e-3
@@ -36,6 +37,8 @@ CHUNK = 2**22
 N_ENDS = 256
 N_STARTS = N_ENDS + 1024
 _TREES = ("observations", "next_observations", "actions", "next_actions", "next_probabilities")
+#: A column of a table, several of them, or those of each key of a Dict space
+Columns: TypeAlias = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -51,6 +54,7 @@ class Transitions:
     :param next_probabilities: (n, number of actions) π(·|s'), with which a Q critic backs up the expectation over a'
     :param successors: The row of the same episode's next step, or -1. By default they are found from the observations,
         in rows of one env after another or of several envs step by step.
+    :param midway: Rows that do not begin an episode, although the step before them is missing. Choosing rows sets it.
     """
 
     observations: Tree
@@ -62,6 +66,7 @@ class Transitions:
     next_actions: Tree = None
     next_probabilities: Array = None
     successors: Array = None
+    midway: Array = None
 
     def __post_init__(self) -> None:
         clean = {"rewards": as_column(self.rewards, "rewards"), "terminated": as_flags(self.terminated, "terminated")}
@@ -74,6 +79,8 @@ class Transitions:
                 clean[name] = as_tree(getattr(self, name), name, n)
         if self.successors is not None:
             clean["successors"] = as_column(self.successors, "successors")
+        if self.midway is not None:
+            clean["midway"] = as_flags(self.midway, "midway")
         for name, tree in clean.items():
             for label, leaf in named_leaves(tree, name):
                 if leaf.shape[:1] != (n,):
@@ -100,8 +107,13 @@ class Transitions:
         }
         place = np.full(len(self) + 1, -1)
         place[chosen] = np.arange(len(chosen))
-        links = place[self.next_steps()[chosen]]
-        return Transitions(**parts | {"successors": np.where(links > np.arange(len(chosen)), links, -1)})
+        all_links = self.next_steps()
+        links = place[all_links[chosen]]
+        parts["successors"] = np.where(links > np.arange(len(chosen)), links, -1)
+        cut_off = has_predecessor(all_links)[chosen] & ~has_predecessor(parts["successors"])
+        if cut_off.any():
+            parts["midway"] = cut_off if self.midway is None else cut_off | parts["midway"]
+        return Transitions(**parts)
 
     def next_steps(self) -> np.ndarray:
         """For each row, the row of the same episode's next step, or -1."""
@@ -121,6 +133,8 @@ class Transitions:
             return key
 
         layout = {field.name: tree_map(store, getattr(self, field.name)) for field in fields(self)}
+        if self.midway is None:  # earlier releases do not know the field
+            del layout["midway"]
         with atomic_write(path) as file:
             np.savez(file, format_version=FORMAT_VERSION, layout=json.dumps(layout), **stored)
 
@@ -143,6 +157,42 @@ class Transitions:
         if missing:
             raise ValueError(f"{path} is not an .npz file of transitions: it lacks the arrays {missing}")
         return cls(**found)
+
+    @classmethod
+    def from_table(
+        cls,
+        table: object,
+        *,
+        observations: Columns | None = None,
+        actions: str | Sequence[str] | None = None,
+        rewards: str | None = None,
+        next_observations: Columns | None = None,
+        terminated: str | None = None,
+        truncated: str | None = None,
+        episodes: str | Sequence[str] | None = None,
+        time: str | None = None,
+    ) -> "Transitions":
+        """
+        Read a table with a row for each step. Each argument names columns; by default those with the usual names are taken.
+
+        :param table: A DataFrame, a dict of columns, or a CSV, Parquet, HDF5 or .npz file
+        :param next_observations: Without them, s' is the observation of the episode's next row
+        :param episodes: The episode's id, with which episodes may be interleaved
+        :param time: A step number or a date, with which rows may come in any order and missing steps are noticed
+        """
+        from sb3_neural_td.data.table import read_table  # it builds on this class
+
+        named = {
+            "observations": observations,
+            "actions": actions,
+            "rewards": rewards,
+            "next_observations": next_observations,
+            "terminated": terminated,
+            "truncated": truncated,
+            "episodes": episodes,
+            "time": time,
+        }
+        return read_table(table, named)
 
     @classmethod
     def from_rollout_buffer(cls, buffer: RolloutBuffer) -> "Transitions":
@@ -204,6 +254,11 @@ def _check_alike(next_observations: Tree, observations: Tree) -> None:
         if label not in ends or label not in starts or ends[label].size != starts[label].size:
             shapes = " and ".join(str(side[label].shape) if label in side else "nothing" for side in (ends, starts))
             raise ValueError(f"next_observations{label} must have the shape of observations{label}, got {shapes}")
+
+
+def has_predecessor(links: np.ndarray) -> np.ndarray:
+    """Whether each row is the successor of another."""
+    return np.bincount(links[links >= 0], minlength=len(links)) > 0
 
 
 def keep_equal(links: np.ndarray, ends: Tree, starts: Tree) -> np.ndarray:

@@ -58,7 +58,8 @@ class Episodes:
     @classmethod
     def join(cls, runs: Sequence["Episodes"]) -> "Episodes":
         """Runs with different seeds, as one."""
-        columns = {field.name: concatenate([getattr(run.data, field.name) for run in runs]) for field in fields(Transitions)}
+        names = [field.name for field in fields(Transitions) if field.name != "midway"]
+        columns = {name: concatenate([getattr(run.data, name) for run in runs]) for name in names}
         columns["successors"] = _renumber([run.data.successors for run in runs], [len(run.data) for run in runs])
         return cls(
             Outcomes.join([run.outcomes for run in runs]),
