@@ -1,7 +1,8 @@
 """
-The figures of docs/evaluating.md. Times are process CPU time, taken side by side; run with one thread.
+The figures of ``evaluate`` from logs, for docs/evaluation-methods.md.
+Times are process CPU time, taken side by side; run with one thread.
 
-    python -m benchmarks.evaluation coverage | variance | speed | logs | ranking | ray
+    python -m benchmarks.evaluation coverage | logs | ranking | ray
 
 Defaults were chosen on seeds below 100 (for the ranking, up to 100). These runs use later seeds.
 """
@@ -22,8 +23,6 @@ import torch as th
 from scipy.stats import spearmanr
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.callbacks import CheckpointCallback
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks.evaluation_tasks import Sloppy, endless_value, exact_task
 from benchmarks.tasks import Task, tuned_fqe
@@ -61,36 +60,15 @@ def first_observations(data) -> np.ndarray:
 
 def coverage(args: argparse.Namespace) -> None:
     """How often the interval holds the exact value. The logs come from a more random policy."""
-    row("Source", "Task", "Intervals given", "Hold the truth", "Squared error / Monte Carlo's, or / the critic's own")
-    for source in args.sources:
-        pooled = []
-        for name in args.tasks or EXACT_TASKS:
-            task, hits, errors = exact_task(name), [], []
-            truth = task.values[source == "logs"]
-            for seed in range(args.seed, args.seed + (args.repeats or 200)):
-                if source == "env":
-                    result = evaluate(task.policy, task.env, task.gamma, 4000, seed=seed, **QUIET)
-                    other = result.monte_carlo
-                else:
-                    data = collect(task.logger, task.env, 30_000 if name == "Taxi-v4" else 8000, seed=seed)
-                    result = evaluate(task.policy, data=data, gamma=task.gamma, seed=seed, **QUIET)
-                    other = result.v(first_observations(data), n_draws=32).mean()
-                errors.append((result.value - truth, other - truth))
-                hits += [result.interval[0] <= truth <= result.interval[1]] if result.interval else []
-            row(source, name, len(hits), f"{np.mean(hits):.1%}", float(np.divide(*np.mean(np.square(errors), axis=0))))
-            pooled += hits
-        row(source, "Pooled", len(pooled), f"{np.mean(pooled):.1%}", "")
-
-
-def variance(args: argparse.Namespace) -> None:
-    """Squared standard errors, both estimated from the same episodes of 50,000 steps."""
-    row("Task", "Variance / Monte Carlo's", "Each seed", "Seconds")
-    mujoco = ("Hopper-v5", "InvertedDoublePendulum-v5", "Walker2d-v5", "HalfCheetah-v5")
-    for env_id in args.tasks or ("CartPole-v1", "Pendulum-v1", "Acrobot-v1", *mujoco):
-        seeds = range(args.seed, args.seed + (args.repeats or 3))
-        runs = [timed(evaluate, Task(env_id, seed=seed), env_id, seed=seed, **QUIET) for seed in seeds]
-        ours, plain = np.transpose([(r.estimate.standard_error**2, r.returns.var(ddof=1) / len(r.returns)) for r, _ in runs])
-        row(env_id, ours.sum() / plain.sum(), ", ".join(f"{x:.2f}" for x in ours / plain), np.mean([time for _, time in runs]))
+    row("Task", "Intervals given", "Hold the truth", "Squared error / the critic's own")
+    for name in args.tasks or EXACT_TASKS:
+        task, hits, errors = exact_task(name), [], []
+        for seed in range(args.seed, args.seed + (args.repeats or 200)):
+            data = collect(task.logger, task.env, 30_000 if name == "Taxi-v4" else 8000, seed=seed)
+            result = evaluate(task.policy, data=data, gamma=task.gamma, seed=seed, **QUIET)
+            errors.append((result.value - task.value, result.v(first_observations(data), n_draws=32).mean() - task.value))
+            hits += [result.interval[0] <= task.value <= result.interval[1]] if result.interval else []
+        row(name, len(hits), f"{np.mean(hits):.1%}", float(np.divide(*np.mean(np.square(errors), axis=0))))
 
 
 def cartpole_ppo() -> PPO:
@@ -99,28 +77,6 @@ def cartpole_ppo() -> PPO:
     for i, layer in enumerate([*model.policy.mlp_extractor.policy_net[::2], model.policy.action_net]):
         layer.load_state_dict({"weight": th.tensor(arrays[f"w{i}"]), "bias": th.tensor(arrays[f"b{i}"])})
     return model
-
-
-def speed(args: argparse.Namespace) -> None:
-    """``evaluate`` against ``evaluate_policy``, and the time of an estimate from logs."""
-    model = cartpole_ppo()
-    evaluate(model, "CartPole-v1", n_steps=100, **QUIET)  # loads the compiled kernel
-    row("Method", "Steps", "Seconds", "Seconds for 50,000 steps")
-    result, seconds = timed(evaluate, model, "CartPole-v1", seed=args.seed, **QUIET)
-    runs = {"evaluate": (result.n_steps, seconds)}
-    runs["evaluate, and the critic for v and q"] = (result.n_steps, seconds + timed(lambda: result.critic)[1])
-    for n_envs in (1, 50):
-        env = make_vec_env("CartPole-v1", n_envs, seed=args.seed)
-        (_, lengths), seconds = timed(evaluate_policy, model, env, 100, deterministic=False, return_episode_rewards=True)
-        runs[f"evaluate_policy, n_envs={n_envs}"] = (sum(lengths), seconds)
-    for env_id in ("CartPole-v1", "Pendulum-v1"):
-        data = sloppy_logs(env_id, args.seed)
-        runs[f"evaluate from logs, {env_id}"] = (
-            len(data),
-            timed(evaluate, Task(env_id), data=data, seed=args.seed, **QUIET)[1],
-        )
-    for name, (steps, seconds) in runs.items():
-        row(name, steps, seconds, seconds * 50_000 / steps)
 
 
 def sloppy_logs(env_id: str, seed: int):
@@ -149,7 +105,7 @@ def logs(args: argparse.Namespace) -> None:
         row(env_id, "Truth", f"{truth:.2f} ± {noise:.2f}", "", "", "")
         result, seconds = timed(evaluate, task, data=data, seed=args.seed, **QUIET)
         q_error = task.error(result.q(task.observations, task.actions))
-        row(env_id, "evaluate", str(result).splitlines()[0][13:], abs(result.value - truth), q_error, seconds)
+        row(env_id, "evaluate", result.measure("value"), abs(result.value - truth), q_error, seconds)
         for setting in ("default", "tuned"):
             run = cached(
                 f"{env_id} {args.seed} {setting}", lambda e=env_id, d=data, s=setting: d3rlpy_fqe(args.python, e, d, s)
@@ -219,11 +175,10 @@ def on_ray(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    commands = {"coverage": coverage, "variance": variance, "speed": speed, "logs": logs, "ranking": ranking, "ray": on_ray}
+    commands = {"coverage": coverage, "logs": logs, "ranking": ranking, "ray": on_ray}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("command", choices=commands)
     parser.add_argument("--tasks", nargs="+")
-    parser.add_argument("--sources", nargs="+", choices=("env", "logs"), default=("env", "logs"))
     parser.add_argument("--seed", type=int, default=SEED)
     parser.add_argument("--repeats", type=int)
     parser.add_argument("--python", default="python", help="the Python that has d3rlpy, for results that are not cached")

@@ -1,5 +1,6 @@
 """Policies whose values are known, and other policies to log data with."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,26 +69,70 @@ def table_value(table: Table, probabilities: np.ndarray, horizon: int) -> float:
     return float(table.env.unwrapped.initial_state_distrib @ v)
 
 
+class Reporting(gym.Wrapper):
+    """A toy-text env whose info counts the steps that stall in their state, and calls a last reward above 0 a success."""
+
+    def step(self, action):
+        before = self.unwrapped.s
+        state, reward, terminated, truncated, _ = self.env.step(action)
+        return state, reward, terminated, truncated, {"stalls": state == before, "is_success": reward > 0}
+
+
+def table_figures(table: Table, probabilities: np.ndarray) -> dict[str, float]:
+    """The exact figures of ``Reporting``, within the env's time limit."""
+    outcomes, limit = table.env.unwrapped.P, table.env.spec.max_episode_steps
+    terms = {
+        "episode_return": lambda state, following, reward: reward,
+        "episode_length": lambda state, following, reward: 1,
+        "is_success": lambda state, following, reward: reward > 0,
+        "stalls": lambda state, following, reward: state == following,
+    }
+    figures = {"value": table_value(table, probabilities, limit)}
+    for figure, term in terms.items():
+        summed = copy.copy(table)
+        summed.gamma = 1.0
+        summed.rewards = np.array(
+            [sum(p * term(s, following, r) for p, following, r, _ in outcomes[s][a]) for s, a in np.ndindex(table.shape)]
+        )
+        figures[figure] = table_value(summed, probabilities, limit)
+    return figures
+
+
+def native_cartpole_figures(policy: Any, n: int) -> dict[str, float]:
+    """The mean figures of n episodes of Gymnasium's batched CartPole, by a plain loop."""
+    env, lengths, alive = gym.make_vec("CartPole-v1", n), np.zeros(n), np.ones(n, bool)
+    observations = env.reset(seed=0)[0]
+    while alive.any():
+        actions = np.zeros(n, int)
+        actions[alive] = policy.predict(observations[alive])[0]
+        observations, _, terminated, truncated, _ = env.step(actions)
+        lengths += alive
+        alive &= ~(terminated | truncated)
+    return {
+        "episode_return": lengths.mean(),
+        "episode_length": lengths.mean(),
+        "value": np.mean(1 - GAMMA**lengths) / (1 - GAMMA),
+    }
+
+
 @dataclass
 class Exact:
-    """:param values: With the env's time limit, and without"""
+    """:param value: With no time limit"""
 
     env: Any
     policy: Any
     logger: Any
     gamma: float
-    values: tuple[float, float]
+    value: float
 
 
 def exact_task(name: str) -> Exact:
     """The "Regulator", or a toy-text env with an ε-greedy policy. Its logger is more random."""
     if name == "Regulator":
-        values = Linear().value(0.95, Regulator.LIMIT), Linear().value(0.95, 2000)
-        return Exact(Regulator(), Linear(), Linear((0.5, 1.0), 1.0), 0.95, values)
+        return Exact(Regulator(), Linear(), Linear((0.5, 1.0), 1.0), 0.95, Linear().value(0.95, 2000))
     table = Table(name)
     chances = table.epsilon_greedy(0.1)
-    values = table_value(table, chances, table.env.spec.max_episode_steps or 3000), table_value(table, chances, 3000)
-    return Exact(name, TablePolicy(chances), TablePolicy(table.epsilon_greedy(0.4)), GAMMA, values)
+    return Exact(name, TablePolicy(chances), TablePolicy(table.epsilon_greedy(0.4)), GAMMA, table_value(table, chances, 3000))
 
 
 @dataclass

@@ -63,6 +63,11 @@ class Pool(ABC):
         self._has_lives = bool(get_each(env, EpisodicLifeEnv, "was_real_done"))
         self._lengths = np.zeros(n_envs, int)
 
+    @property
+    def n_made(self) -> int:
+        """The copies that exist so far."""
+        return self.n_envs
+
     @abstractmethod
     def begin(self, env: int) -> int:
         """Begin an episode in a fresh copy. Return a key that is the same for any policy that is given the same seed."""
@@ -129,6 +134,10 @@ class Copies(Pool):
         self.make = make
         self.observations = allocate(self.observation_space, n_envs)
         self._n_begun = 0
+
+    @property
+    def n_made(self) -> int:
+        return len(self.envs)
 
     def begin(self, env: int) -> int:
         while env >= len(self.envs):

@@ -32,11 +32,11 @@ UPDATES_PER_ROW = 30
 #: Its rows at most. More would add little precision, and each fold holds a copy of them.
 MAX_ROWS = 2**20
 #: Fresh actions drawn for a mean under the policy: for a row of average weight, the fewest, and the most
-MEAN_DRAWS = 12
-MIN_DRAWS = 4
+MEAN_DRAWS = 16
+MIN_DRAWS = 8
 MAX_DRAWS = 64
-#: Images make each draw dear, and get this share of them
-IMAGE_DRAWS = 0.25
+#: Images, and a function of one observation, make each draw dear, and get this share of them
+DEAR_DRAWS = 0.35
 #: Resets are added until their noise is about this share of the variance, or they number this share of the steps
 RESET_NOISE = 0.1
 MAX_RESETS = 0.25
@@ -134,7 +134,8 @@ class CrossFit:
     def _count_draws(self) -> np.ndarray:
         """The noise of a mean enters the discounted return with weight γ^t, so that is how the draws are shared out."""
         n_draws = np.clip(MEAN_DRAWS * self.discounts / self.discounts.mean(), MIN_DRAWS, MAX_DRAWS)
-        return np.ceil(n_draws * (IMAGE_DRAWS if self.reads_images else 1)).astype(int)
+        is_dear = self.reads_images or not self.actor.batched
+        return np.ceil(n_draws * (DEAR_DRAWS if is_dear else 1)).astype(int)
 
     def _q_advantages(self) -> np.ndarray:
         n_draws = self._count_draws()

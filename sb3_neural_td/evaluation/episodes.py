@@ -25,6 +25,9 @@ MIN_PATIENCE = 10_000
 USUAL_STEPS = 100_000
 #: With γ = 1 an episode cannot be cut, so it is waited for this many times as long
 UNDISCOUNTED_PATIENCE = 10
+#: The copies of an env that are always worth making, and about how many calls of the policy cost as much as one more
+FIRST_COPIES = 8
+CALLS_PER_COPY = 16
 
 
 @dataclass(frozen=True)
@@ -168,8 +171,15 @@ class Ledger:
         limit = self.pool.time_limit or math.inf
         return min(self._counted_steps / self._n_closed, limit, self._cut_at) if self._n_closed else limit
 
+    def _copies_worth_having(self, budget: Budget) -> float:
+        """Making n copies costs in proportion to n, and the calls of the policy in proportion to the steps over n."""
+        length = self._expected_length() if self._n_closed else max(self._longest, 1)
+        n_steps = min(budget.n_steps, budget.n_episodes * length)
+        return max(self.pool.n_made, FIRST_COPIES, math.sqrt(n_steps / CALLS_PER_COPY))
+
     def _begin_episodes(self, budget: Budget) -> None:
-        for env in np.flatnonzero(self.pool.fresh):
+        n_copies = int(self._copies_worth_having(budget))
+        for env in np.flatnonzero(self.pool.fresh[:n_copies]):
             if not self._wants_more(budget):
                 return
             self._numbers[env] = len(self._keys)
