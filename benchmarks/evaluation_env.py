@@ -36,9 +36,9 @@ from sb3_neural_td.evaluation.racing import race
 
 #: The episodes of each checkpoint, which are slow to run. Delete the file to run them again.
 EPISODES = Path(__file__).with_name("evaluation_episodes.npz")
-N_CHECKPOINTS, N_TABLED = 20, 200
-#: The rule that drops losers was tuned on the first
-SELECTION_TASKS = ("CartPole-v1", "Pendulum-v1", "Acrobot-v1", "LunarLander-v3")
+N_CHECKPOINTS, N_TABLED = 20, 100
+#: The rule that drops losers was tuned on none of these, but on made-up Gaussian returns
+SELECTION_TASKS = ("Pendulum-v1", "Acrobot-v1", "LunarLander-v3")
 
 
 def repeated(command: str, runs: dict[str, Callable[[int], dict]], seeds: Iterable[int]) -> dict[str, list[dict]]:
@@ -136,15 +136,17 @@ def variance(args: argparse.Namespace) -> None:
     results = repeated("variance", runs, range(args.seed, args.seed + (args.repeats or 24)))
     row("Task", "Figure", "Measured", "90% bootstrap interval", "Claimed", "Seconds")
     for figure in ("value", "episode_return"):
-        ratios = []
+        ratios, calibrations = [], []
         for env_id, repeats in results.items():
             ours, plain, claimed, plain_claimed = np.transpose([each[figure] for each in repeats])
             draws = np.random.default_rng(0).integers(len(ours), size=(2000, len(ours)))
-            low, high = np.quantile(ours[draws].var(1) / plain[draws].var(1), [0.05, 0.95])
+            low, high = np.nanquantile(ours[draws].var(1) / plain[draws].var(1), [0.05, 0.95])
             ratios.append(ours.var() / plain.var())
+            calibrations.append(ours.var(ddof=1) / claimed.mean())
             seconds = np.mean([each["seconds"] for each in repeats])
             row(env_id, figure, ratios[-1], f"{low:.2f} to {high:.2f}", claimed.sum() / plain_claimed.sum(), seconds)
         row("Median", figure, np.median(ratios), "", "", "")
+        row("Measured over claimed variance, mean", figure, np.mean(calibrations), "", "", "")
 
 
 def speed(args: argparse.Namespace) -> None:
@@ -182,7 +184,7 @@ def checkpoint_episodes(env_id: str) -> np.ndarray:
     if env_id not in stored:
         folder, every = RUNS / f"checkpoints-{env_id}", 512
         options = {"gamma": 0.9, "learning_rate": 1e-3} if env_id == "Pendulum-v1" else {"learning_rate": 1e-3}
-        model = PPO("MlpPolicy", make_vec_env(env_id, 8), n_steps=256, batch_size=128, seed=SEED, device="cpu", **options)
+        model = PPO("MlpPolicy", make_vec_env(env_id, 8), n_steps=256, batch_size=256, seed=SEED, device="cpu", **options)
         model.learn(8 * every * N_CHECKPOINTS, CheckpointCallback(every, str(folder)))
         paths = [folder / f"rl_model_{8 * every * k}_steps.zip" for k in range(1, N_CHECKPOINTS + 1)]
         results = (evaluate(path, env_id, n_episodes=N_TABLED, deterministic=True, seed=SEED) for path in paths)
@@ -213,7 +215,7 @@ def selection(args: argparse.Namespace) -> None:
     """
     The regret of choosing among 20 checkpoints: the best one's mean return minus the chosen one's.
 
-    Each repeat draws its episodes, with replacement, from 200 real ones of each checkpoint, whose mean is then the truth.
+    Each repeat draws its episodes, with replacement, from 100 real ones of each checkpoint, whose mean is then the truth.
     Equal shares draw them independently, as ``evaluate_policy`` would. ``drop_losers`` gets a third of their steps.
     """
     n_repeats = args.repeats or 400

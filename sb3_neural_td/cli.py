@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import gymnasium as gym
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
@@ -33,13 +33,15 @@ SHARED = (
 #: The copies inside a ``VecEnv`` wrapper, unless --n-envs is given
 N_STACKED = 8
 
+Wrapper: TypeAlias = Callable[..., object]
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}\n")
 
 
-def _shared_arguments() -> argparse.ArgumentParser:
+def _shared_arguments() -> _Parser:
     shared = _Parser(add_help=False)
     source = shared.add_mutually_exclusive_group(required=True)
     source.add_argument("--env", metavar="ID", help="a Gymnasium id; MODULE:ID imports the module that registers it")
@@ -111,7 +113,7 @@ def _keywords(pairs: Sequence[str]) -> dict[str, object]:
     return keywords
 
 
-def _import(path: str) -> Callable[..., Any]:
+def _import(path: str) -> Wrapper:
     module, _, name = path.replace(":", ".").rpartition(".")
     found = getattr(importlib.import_module(module), name, None) if module else None
     if not callable(found):
@@ -129,8 +131,8 @@ class _EnvMaker:
     n_envs: int | None
 
     def __call__(self) -> gym.Env | VecEnv:
-        inner = []
-        outer = []
+        inner: list[Wrapper] = []
+        outer: list[Wrapper] = []
         for path, *pairs in self.wrappers:
             wrapper = _import(path)
             is_vector = isinstance(wrapper, type) and issubclass(wrapper, VecEnvWrapper)
@@ -144,12 +146,12 @@ class _EnvMaker:
         except (TypeError, AssertionError) as error:
             raise ValueError(f"The env cannot be made with these --env-kwargs and wrappers: {error}") from error
 
-    def _make_one(self, wrappers: Sequence[Callable[..., Any]]) -> gym.Env:
+    def _make_one(self, wrappers: Sequence[Wrapper]) -> gym.Env:
         arguments: dict[str, Any] = _keywords(self.env_kwargs)
         return _wrap(gym.make(self.env_id, **arguments), wrappers)
 
 
-def _wrap(env: Any, wrappers: Sequence[Callable[..., Any]]) -> Any:
+def _wrap(env: Any, wrappers: Sequence[Wrapper]) -> Any:
     for wrapper in wrappers:
         env = wrapper(env)
     return env

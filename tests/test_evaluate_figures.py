@@ -136,6 +136,14 @@ def test_a_factory_may_hand_out_one_env_and_what_is_made_is_closed():
     assert len(set(closed)) == 5
 
 
+def test_spaces_too_large_for_a_critic_still_get_their_figures():
+    def make():
+        return gym.wrappers.TransformObservation(Clock((2, 4)), lambda _: np.random.randint(10**6), spaces.Discrete(10**6))
+
+    result = evaluate(idle, make, n_steps=300, seed=0)
+    assert contains(result.episode_return.interval, 3) and result.coverage is None and "Coverage" not in str(result)
+
+
 def test_one_episode_has_no_interval():
     result = evaluate(idle, Clock((3,)), n_episodes=1)
     assert (result.episode_return.value, result.episode_return.interval, result.interval) == (3, None, None)

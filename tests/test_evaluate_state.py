@@ -160,6 +160,22 @@ def test_state_that_a_second_call_undoes_or_that_shows_late():
     assert np.array_equal(evaluate(Latches(), "CartPole-v1", n_episodes=20, seed=0).episode_length.samples, alone)
 
 
+def test_what_the_env_writes_is_not_taken_for_the_policys_memory():
+    shared = {"before": None, "calls": 0}
+
+    class Telling(Echo):
+        def step(self, action):
+            outcome = super().step(action)
+            shared["before"] = self.before * (self.left > 0)
+            return outcome
+
+    def policy(observation):
+        shared["calls"] += 1
+        return shared["before"] or 0
+
+    assert collect(policy, Telling(), 100, seed=0).rewards.all() and shared["calls"] >= 100
+
+
 def test_an_iterator_gets_one_env():
     actions = itertools.cycle([0, 1])
     assert set(evaluate(lambda _: next(actions), lambda: Clock((4,)), n_episodes=8).episode_return.samples) == {6}

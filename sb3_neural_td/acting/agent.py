@@ -145,10 +145,10 @@ def _was_rescaled(seen: np.ndarray | None, original: np.ndarray | None, box: spa
 class _Detached(VecNormalize):
     """A ``VecNormalize`` without its env. SB3's own cannot be pickled a second time."""
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
 
 

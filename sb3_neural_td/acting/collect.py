@@ -40,7 +40,7 @@ def collect(
     with running(Agent.of(policy), env, deterministic, seed, n_envs, choose_n_envs) as runner:
         everywhere = np.ones(runner.pool.n_envs, bool)
         while runner.recorder.n_rows < n_steps:
-            for fresh in np.flatnonzero(runner.pool.fresh):
+            for fresh in np.flatnonzero(runner.pool.fresh).tolist():
                 runner.begin(fresh)
             runner.step(everywhere)
         return runner.recording().data[:n_steps]

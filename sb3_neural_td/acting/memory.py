@@ -40,18 +40,26 @@ Contents: TypeAlias = list[Any] | bytes
 
 @dataclass(eq=False)
 class Place:
-    """Somewhere that a policy can write to, and what it held at first."""
+    """
+    Somewhere that a policy can write to.
+
+    :param initial: What it held at first
+    :param latest: What the policy last left there
+    :param is_shared: Whether something else writes there, such as the env. It is then left alone.
+    """
 
     holder: object
     read: Callable[[], Contents]
     write: Callable[[Any], object]
     initial: Contents
+    latest: Contents
+    is_shared: bool = False
 
     def has_changed(self) -> bool:
         now = self.read()
         if isinstance(now, bytes):
-            return now != self.initial
-        return len(now) != len(self.initial) or not all(map(operator.is_, now, self.initial))
+            return now != self.latest
+        return len(now) != len(self.latest) or not all(map(operator.is_, now, self.latest))
 
 
 class Memory:
@@ -71,24 +79,34 @@ class Memory:
 
     def discover(self) -> bool:
         """Whether the policy has written to a new place since the last call."""
-        found = [place for place in self._unwritten if place.has_changed()]
+        found = [place for place in self._unwritten if not place.is_shared and place.has_changed()]
         if found:
             self.written += found
             self._unwritten = [place for place in self._unwritten if place not in found]
         return bool(found)
 
+    def release_shared(self) -> None:
+        """Before the policy's turn: what has changed since its last one is not its memory, but a view of the world."""
+        for place in (*self.written, *self._unwritten):
+            if not place.is_shared and place.has_changed():
+                place.is_shared = True
+                self.sees_env = True
+
     def save(self) -> list[Contents]:
-        return [place.read() for place in self.written]
+        for place in self.written:
+            place.latest = place.read()
+        return [place.latest for place in self.written]
 
     def load(self, saved: list[Contents]) -> None:
         """Go back to what ``save`` gave. Places discovered since then go back to the start, so ``[]`` forgets all."""
         for index, place in enumerate(self.written):
-            place.write(saved[index] if index < len(saved) else place.initial)
+            if not place.is_shared:
+                place.write(saved[index] if index < len(saved) else place.initial)
 
     def appended(self, saved: list[Contents]) -> Iterator[tuple[list[object], list[object]]]:
         """Each list that has grown since ``load(saved)``, and its new items."""
         for index, place in enumerate(self.written):
-            if isinstance(place.holder, list):
+            if isinstance(place.holder, list) and not place.is_shared:
                 before = saved[index] if index < len(saved) else place.initial
                 yield place.holder, place.holder[len(before) :]
 
@@ -171,7 +189,8 @@ def _place(item: object) -> Place | None:
     if accessors is None:
         return None
     read, write = accessors
-    return Place(item, read, write, read())
+    contents = read()
+    return Place(item, read, write, contents, contents)
 
 
 def _accessors(item: Any) -> tuple[Callable[[], Contents], Callable[[Any], object]] | None:

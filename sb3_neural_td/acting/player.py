@@ -42,14 +42,16 @@ class Player:
 
     def act(self, situations: Situations, envs: np.ndarray) -> np.ndarray:
         """The actions of ``envs``. ``situations`` has a row for every env."""
+        self.memory.release_shared()
         if self._wants_all_rows:
             actions, self._state = self.policy.predict(situations, self._state)
             self.memory.discover()
-            self._wants_all_rows = self._state is not None or not self.policy.is_sb3
+            self.memory.save()
+            self._wants_all_rows = self._state is not None or not self.policy.is_sb3 or self.policy.is_jitted
             return actions[envs]
-        if not self.memory.written and self._reset is None:
+        if not self.memory.written and self._reset is None and not self.memory.is_sealed:
             actions = self._act_together(situations.take(envs))
-            if not self.memory.written or self.memory.is_sealed:
+            if not self.memory.written:
                 return actions
         return self._act_apart(situations, envs)
 
@@ -84,6 +86,7 @@ class Player:
     def forget(self) -> None:
         """Put back the memory as it was found, unless the policy keeps its own."""
         if not self.policy.takes_state:
+            self.memory.release_shared()
             self.memory.forget()
 
     def keep_logs(self) -> None:

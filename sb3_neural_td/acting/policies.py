@@ -53,7 +53,7 @@ class BatchPolicy:
 
     def __init__(
         self,
-        policy: Policy,
+        policy: object,
         observation_space: spaces.Space,
         action_space: spaces.Space,
         deterministic: bool = False,
@@ -69,6 +69,8 @@ class BatchPolicy:
         self.normalize = normalize
         self.batched = hasattr(policy, "predict")
         self.is_sb3 = isinstance(policy, BaseAlgorithm | BasePolicy)
+        #: Whether each new size of batch costs a compilation, as in SBX
+        self.is_jitted = type(self.network).__module__.startswith("sbx.")
         parameters = inspect.signature(self.policy.predict).parameters if self.batched else {}
         self.uses_masks = "action_masks" in parameters
         #: Whether ``predict`` is told where episodes start, and is given back the state that it returned

@@ -119,13 +119,14 @@ class NeuralTDEvalCallback(EvalCallback):
 
     def _wins_trial(self) -> bool:
         trial = self._evaluate(self.n_trial_episodes, (TRIALS,)).findings.estimates[EPISODE_RETURN]
-        if self._best is not None and difference_interval(trial, self._best)[0] <= 0:
-            return False
-        if trial.value <= self.best_mean_reward:  # the user has set it, as when resuming a run
-            return False
-        self._best = trial
-        self.best_mean_reward = trial.value
-        return True
+        if self._best is not None and self._best.value == self.best_mean_reward:
+            wins = difference_interval(trial, self._best)[0] > 0
+        else:  # there is no best model yet, or the user has set the mark
+            wins = trial.value > self.best_mean_reward
+        if wins:
+            self._best = trial
+            self.best_mean_reward = trial.value
+        return wins
 
     def _on_new_best(self) -> bool:
         if self.verbose >= 1:

@@ -63,6 +63,8 @@ class ControlVariates:
         }
         if not noisy or not evidence.is_complete or len(evidence.outcomes) < MIN_FOR_CONTROLS:
             return plain
+        if not settings.can_make_critic(actor):
+            return plain
         rows = CountedRows.of(evidence)
         is_random = evidence.can_replay and actor.is_random(rows.situations)
         if not is_random and not rows.starts_differ():

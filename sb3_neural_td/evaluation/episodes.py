@@ -126,7 +126,7 @@ class Ledger:
             n_envs = int(np.clip(n_steps // (2 * (self.pool.time_limit or USUAL_LENGTH)), 1, n_envs))
         wanted = np.arange(self.pool.n_envs) < n_envs
         while self.n_steps < n_steps:
-            for env in np.flatnonzero(self.pool.fresh & wanted):
+            for env in np.flatnonzero(self.pool.fresh & wanted).tolist():
                 self.runner.begin(env)
             bar.update(len(self._step(wanted, override).envs))
         self.runner.refresh()
@@ -149,7 +149,7 @@ class Ledger:
             self._labels.append(np.array([self._numbers[step.envs], self.tally.times[step.envs]], np.int32))
         self.tally.add(step)
         self.n_steps += len(step.envs)
-        self._counted_steps += np.count_nonzero(self._numbers[step.envs] >= 0)
+        self._counted_steps += int(np.count_nonzero(self._numbers[step.envs] >= 0))
         if self.on_step is not None:
             self.on_step()
         return step
@@ -179,7 +179,7 @@ class Ledger:
 
     def _begin_episodes(self, budget: Budget) -> None:
         n_copies = int(self._copies_worth_having(budget))
-        for env in np.flatnonzero(self.pool.fresh[:n_copies]):
+        for env in np.flatnonzero(self.pool.fresh[:n_copies]).tolist():
             if not self._wants_more(budget):
                 return
             self._numbers[env] = len(self._keys)
@@ -188,7 +188,7 @@ class Ledger:
 
     def _close_episodes(self, step: Step) -> None:
         self._longest = max(self._longest, int(self.tally.times[self._numbers >= 0].max()))
-        for row in np.flatnonzero(step.over):
+        for row in np.flatnonzero(step.over).tolist():
             env = step.envs[row]
             if self._numbers[env] >= 0:
                 self.tally.close(env, self._numbers[env], step.infos(row))
@@ -201,7 +201,7 @@ class Ledger:
         if self._longest < self._cut_at:
             return
         overdue = np.flatnonzero((self._numbers >= 0) & (self.tally.times >= self._cut_at))
-        for env in overdue:
+        for env in overdue.tolist():
             wait = self.tally.times[env] - int(self._cut_at)
             self._counted_steps -= wait
             self._waited += wait
@@ -217,7 +217,7 @@ class Ledger:
         if not running.any():
             return
         gamma = self.tally.gamma
-        steps = max(USUAL_STEPS if budget.n_steps == math.inf else budget.n_steps, MIN_PATIENCE)
+        steps = max(budget.n_steps if budget.n_episodes == math.inf else USUAL_STEPS, MIN_PATIENCE)
         steps *= UNDISCOUNTED_PATIENCE if gamma == 1 else 1
         known_length = max(self.pool.time_limit or 0, self.tally.longest)
         time = self.tally.times[running].max()

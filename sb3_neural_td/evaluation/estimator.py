@@ -36,6 +36,16 @@ class Settings:
     critic_kwargs: Mapping[str, Any] = field(default_factory=dict)
     progress_bar: bool | None = None
 
+    def can_make_critic(self, actor: BatchPolicy) -> bool:
+        """Whether the spaces are small enough for one. Options that the user has given must work, and raise if not."""
+        try:
+            self.make_critic(actor, of_actions=True)
+        except ValueError:
+            if self.critic_kwargs:
+                raise
+            return False
+        return True
+
     def make_critic(self, actor: BatchPolicy, of_actions: bool, index: int = 0, work: int | None = None) -> NeuralTDCritic:
         """
         :param of_actions: Whether it gives Q, and not V

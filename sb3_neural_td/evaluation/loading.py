@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.save_util import load_from_zip_file
@@ -108,7 +108,7 @@ def load_policy(path: Path) -> Agent:
         unused = {name: None for name, entry in entries.items() if isinstance(entry, dict) and name not in NEEDED}
         settings, weights, _ = load_from_zip_file(io.BytesIO(path.read_bytes()), custom_objects=unused, device="cpu")
         assert settings is not None
-        return Agent.from_settings(_rebuild(settings, weights["policy"]), settings)
+        return Agent.from_settings(_rebuild(settings, cast(State, weights["policy"])), settings)
 
 
 @contextmanager
@@ -148,5 +148,5 @@ def _rebuild(settings: dict[str, Any], weights: State) -> BasePolicy:
         shared = {name: entry for name, entry in weights.items() if name.startswith("features_extractor.")}
         weights.update({f"{role}_{name}": entry for role in ("pi", "vf") for name, entry in shared.items()})
     policy = rebuild_policy({**settings, **converted, "policy_kwargs": arguments}, weights)
-    policy.exploration_rate = settings.get("exploration_rate") or 0.0
+    vars(policy)["exploration_rate"] = settings.get("exploration_rate") or 0.0  # where a DQN model has it
     return policy

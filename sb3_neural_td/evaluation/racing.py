@@ -16,7 +16,7 @@ N_ROUNDS = 8
 FIRST_SHARE = 0.15
 FIRST_EPISODES = 3
 #: A policy is dropped once a gap as large as its own to the leader would have less than this chance between equals
-DROP_CHANCE = 0.1
+DROP_CHANCE = 0.05
 #: So many stay to the end, so that the result says how far ahead the best is
 N_FINALISTS = 2
 
@@ -32,6 +32,7 @@ def race(n_policies: int, budget: Budget, play: Play, score: Callable[[Outcomes]
     :param score: The figure that ranks them
     """
     runs: list[list[Outcomes]] = [[] for _ in range(n_policies)]
+    totals: dict[int, Outcomes] = {}
     staying = list(range(n_policies))
     n_episodes = min(FIRST_EPISODES, budget.n_episodes)
     if budget.n_steps == math.inf:
@@ -39,7 +40,7 @@ def race(n_policies: int, budget: Budget, play: Play, score: Callable[[Outcomes]
     for index in range(N_ROUNDS + 1):
         for place, outcomes in zip(staying, play(staying, int(n_episodes), index), strict=True):
             runs[place].append(outcomes)
-        totals = [Outcomes.join(each) for each in runs]
+            totals[place] = Outcomes.join(runs[place])
         affordable = _affordable(totals, staying, budget)
         if index == N_ROUNDS or affordable < 1:
             break
@@ -48,10 +49,10 @@ def race(n_policies: int, budget: Budget, play: Play, score: Callable[[Outcomes]
     return staying
 
 
-def _affordable(totals: list[Outcomes], staying: list[int], budget: Budget) -> float:
+def _affordable(totals: dict[int, Outcomes], staying: list[int], budget: Budget) -> float:
     """How many more episodes each of the policies that stay can have."""
-    steps_left = budget.n_steps * len(totals) - sum(each.n_steps for each in totals)
-    episodes_left = budget.n_episodes * len(totals) - sum(map(len, totals))
+    steps_left = budget.n_steps * len(totals) - sum(each.n_steps for each in totals.values())
+    episodes_left = budget.n_episodes * len(totals) - sum(map(len, totals.values()))
     steps_each_round = sum(totals[place].n_steps / len(totals[place]) for place in staying)
     return min(steps_left / steps_each_round, episodes_left / len(staying))
 
@@ -59,7 +60,8 @@ def _affordable(totals: list[Outcomes], staying: list[int], budget: Budget) -> f
 def _contenders(scores: dict[int, Estimate]) -> list[int]:
     ranked = sorted(scores, key=lambda place: -scores[place].value)
     leader = scores[ranked[0]]
-    return sorted(ranked[:N_FINALISTS] + [place for place in ranked[N_FINALISTS:] if not _is_behind(scores[place], leader)])
+    close = [place for place in ranked[N_FINALISTS:] if not _is_behind(scores[place], leader)]
+    return sorted(ranked[:N_FINALISTS] + close)
 
 
 def _is_behind(score: Estimate, leader: Estimate) -> bool:

@@ -154,6 +154,8 @@ class Evaluation:
         """
         if self.episodes is None:
             return self.findings.coverage
+        if not self.settings.can_make_critic(self.actor):
+            return None
         critic = self.settings.make_critic(self.actor, of_actions=True)
         return action_coverage(critic, self.actor.action_space, self.episodes, self.settings.seed)
 
