@@ -132,7 +132,7 @@ def running(
         if n_envs is None:
             n_envs = 1 if memory.is_sealed else min(choose_n_envs(declared_time_limit(given)), MAX_ENVS)
         pool = open_pool(source, env, agent, n_envs, env_seed, stack)
-        if memory.is_sealed and pool.n_envs > 1 and not policy.batched:
+        if memory.is_sealed and pool.n_envs > 1 and not policy.takes_state:
             raise ValueError("The policy draws on an iterator, which cannot be copied for each env: pass a single env")
         player = Player(policy, memory, pool.n_envs)
         try:
