@@ -343,13 +343,13 @@ class DeterministicMixin(ContinuousMixin):
         return float(penalty - values.mean()), pull - slopes * (1 - actions**2)
 
 
-class TD3(DeterministicMixin, sb3.TD3):  # type: ignore[misc, override]
+class TD3(DeterministicMixin, sb3.TD3):  # type: ignore[misc]
     """SB3's TD3 with twin Neural TD critics and no target networks. It takes the stock arguments."""
 
     policy: ActorMixin  # type: ignore[assignment]
 
 
-class DDPG(DeterministicMixin, sb3.DDPG):  # type: ignore[misc, override]
+class DDPG(DeterministicMixin, sb3.DDPG):  # type: ignore[misc]
     """SB3's DDPG with a Neural TD critic and no target networks. It takes the stock arguments."""
 
     policy: ActorMixin  # type: ignore[assignment]
