@@ -25,7 +25,9 @@ class Actor(nn.Module):
     def __init__(self, env: gym.Env) -> None:
         super().__init__()
         n_inputs, n_actions = env.observation_space.shape[0], env.action_space.shape[0]
-        self.layers = nn.Sequential(nn.Linear(n_inputs, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2 * n_actions))
+        self.layers = nn.Sequential(
+            nn.Linear(n_inputs, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2 * n_actions)
+        )
         self.low = th.as_tensor(env.action_space.low)
         self.high = th.as_tensor(env.action_space.high)
 

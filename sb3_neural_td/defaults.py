@@ -84,7 +84,7 @@ DEFAULTS: tuple[Rule, ...] = (
 )
 
 #: The network that ``depth`` above 1 or a ``batch_size`` selects, where the table would choose the wide one
-MINI_BATCH_NETWORK: NetworkKind = "torch"
+MINI_BATCH_NETWORK: NetworkKind = "deep"
 #: A ``step_size`` above this is far too long for Adam, so it is meant for the wide network and selects that
 LARGEST_ADAM_STEP = 0.05
 #: DQN's critics. A second one allows double Q-learning, at twice the cost.
@@ -112,6 +112,11 @@ class ReplayDefaults:
     #: It is short at first so that values travel fast, and longer later so that they are less noisy.
     memory_share: float = 0.02
     memory_limits: tuple[int, int] = (30, 400)
+    #: Once new rows' errors exceed this share of the targets' variance, work falls with its cube, down to this share
+    harmless_noise: float = 0.125
+    least_work: float = 1 / 32
+    #: While all rewards are equal, novelty earns this share of one, or this much if they are 0
+    novelty_bonus: float = 1e-3
     #: The scales are checked at this interval. Statistics that slide then move this share of the way.
     check_every: int = 500
     slide: float = 0.3

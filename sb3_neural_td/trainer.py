@@ -42,6 +42,9 @@ class ReplayTrainer:
     :param critic_kwargs: Options of ``NeuralTDCritic``
     """
 
+    #: Whether to do less work on noisy targets. A given ``updates_per_step`` is kept.
+    spares_noise = True
+
     def __init__(
         self,
         observation_space: spaces.Space,
@@ -68,6 +71,7 @@ class ReplayTrainer:
         if n_critics is None:
             n_critics = DQN_CRITICS[first.options.network] if use == "dqn" else 2
         self._hold([first, *map(make, range(1, count("n_critics", n_critics)))], n_steps, temperature)
+        self.spares_noise = critic_kwargs.get("updates_per_step") is None
 
     @classmethod
     def of(
@@ -117,6 +121,7 @@ class ReplayTrainer:
             # Where a logged action differs from a Discrete policy's, the rest of the trace says nothing of that policy.
             n_steps = self.n_steps or (None if isinstance(critic.action_space, spaces.Box) else 1)
             task = Task(parts, lambda observations: self._score_policy(observations, policy), gamma, n_steps)
+        task = dataclasses.replace(task, spares_noise=self.spares_noise)
         return self.schedule.train(_rows_of(buffer), task, count("n_new", n_new))
 
     def regress(self, observations: Tree, actions: object, targets: object) -> Report:

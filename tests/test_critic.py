@@ -65,7 +65,7 @@ def test_every_space_is_learned_and_saved(observed, acted, tmp_path):
     assert relative_error(streamed.predict(observations, actions), data.rewards) < 0.15
 
 
-@pytest.mark.parametrize("options", [{"width": 130}, {"depth": 2}])
+@pytest.mark.parametrize("options", [{"width": 130}, {"depth": 2}, {"network": "torch", "depth": 2}])
 @pytest.mark.parametrize("space", [PLANE, spaces.MultiDiscrete([3, 4])])
 def test_action_values_are_predict_for_each_action(space, options):
     (observations, signal), actions = samples(space), 1 + np.arange(400) % 3
@@ -101,7 +101,7 @@ def smooth_critic(**options):
 
 
 @pytest.mark.learning
-@pytest.mark.parametrize("options", [{}, {"width": 100}, {"depth": 2}, {"batch_size": 64}])
+@pytest.mark.parametrize("options", [{}, {"width": 100}, {"depth": 2}, {"network": "torch"}])
 def test_forward_has_the_gradients_of_predict(options):
     critic, observations, actions = smooth_critic(**options)
     inputs = th.cat([observations, 0.9 * actions], 1).requires_grad_()

@@ -233,13 +233,14 @@ def test_the_average_removes_the_noise_of_long_steps(network, method):
 
 
 @pytest.mark.learning
-def test_mini_batches_do_not_spiral_out_on_a_shuffled_cycle():
+@pytest.mark.parametrize("network", ["deep", "torch"])
+def test_mini_batches_do_not_spiral_out_on_a_shuffled_cycle(network):
     def ring(states):
         return np.c_[np.cos(states * np.pi / 25), np.sin(states * np.pi / 25)]
 
     states, critic = (
         np.random.default_rng(0).permutation(50),
-        small_critic(action_space=None, gamma=0.99, depth=2, width=128, max_updates=250_000),
+        small_critic(action_space=None, gamma=0.99, network=network, depth=2, width=128, max_updates=250_000),
     )
     rewards = 10.0 * (states == 49)
     critic.fit(

@@ -219,3 +219,29 @@ def test_misuse_is_named():
         small(action_space=LINE).update(chain(), lambda x: th.full_like(x, 3))
     with pytest.raises(ValueError, match="targets has 2 rows"):
         small().regress([0.0], [1], [1.0, 2.0])
+
+
+@pytest.mark.parametrize(("noise", "options", "share"), [(0, {}, 1), (3, {}, 1 / 32), (3, {"updates_per_step": 128}, 1)])
+def test_noisy_targets_get_less_work_unless_it_is_given(noise, options, share):
+    arrays, trainer = bandit(), small(**options)
+    arrays["rewards"] += noise * np.random.default_rng(1).normal(size=2000)
+    for n in range(104, 2001, 8):
+        trainer.update({name: column[:n] for name, column in arrays.items()}, n_new=8)
+    assert trainer.schedule.noise.work_share == share
+    assert share / 2 < trainer.critics[0].n_updates / (1900 * 128) < 3 * share
+
+
+@pytest.mark.learning
+def test_a_failing_sensor_a_clock_and_a_rare_flag_are_all_read():
+    arrays, rng = bandit(4000), np.random.default_rng(1)
+    x, flag = arrays["observations"][:, 0], rng.random(4000) < 0.01
+    arrays["observations"] = arrays["next_observations"] = np.c_[
+        np.where(rng.random(4000) < 0.05, -9999, x), 1e9 + np.arange(4000), flag
+    ]
+    arrays["rewards"] += 2 * flag
+    trainer = small(spaces.Box(-np.inf, np.inf, (3,), np.float64))
+    for n in range(200, 4001, 20):
+        trainer.update({name: column[:n] for name, column in arrays.items()}, n_new=20)
+    for is_on in (0, 1):
+        values = trainer.action_values(np.c_[GRID, np.full(50, 1e9 + 3900), np.full(50, is_on)])
+        assert np.abs(values - GRID * [0, 1] - 2 * is_on).mean() < 0.25

@@ -24,7 +24,10 @@ def feed(critic, function, n_batches, size=100, shift=0.0):
 
 
 @pytest.mark.learning
-@pytest.mark.parametrize(("size", "options"), [(8, {}), (40, {}), (2000, {}), (200, {"td_lambda": 0}), (200, {"depth": 2})])
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [(8, {}), (40, {}), (2000, {}), (200, {"td_lambda": 0}), (200, {"depth": 2}), (200, {"network": "torch", "depth": 2})],
+)
 def test_a_stream_converges(size, options):
     fields, critic = decay(1000), small_critic(**options)
     for batch in batches(fields, size):

@@ -19,7 +19,7 @@ from sb3_neural_td.defaults import REPLAY
 from sb3_neural_td.encoding.arrays import Tree
 from sb3_neural_td.encoding.spaces import arrange, count_numbers, is_image, subspaces
 from sb3_neural_td.encoding.standard import as_floats, slide, write_standardised
-from sb3_neural_td.encoding.statistics import CLIP, robust_moments
+from sb3_neural_td.encoding.statistics import CLIP, bulk_moments, robust_moments
 
 #: The clip of an extractor that has no statistics yet
 NO_CLIP = 1e30
@@ -76,7 +76,8 @@ class StandardFeatures(BaseFeaturesExtractor):
         """Move the statistics toward those of a sample. An actor that was trained on raw inputs, as by cloning, keeps them."""
         if self.has_statistics or th.isclose(self.fresh_sum, _first_sum(actor)):
             sample = flatten(self._observation_space, observations).astype(np.float64)
-            slide(self.mean, self.spread, robust_moments(sample), REPLAY.slide if self.has_statistics else 1.0)
+            moments = bulk_moments(sample, robust_moments(sample))
+            slide(self.mean, self.spread, moments, REPLAY.slide if self.has_statistics else 1.0)
             self.clip.fill_(CLIP)
 
 

@@ -9,6 +9,16 @@ from sb3_neural_td.core import dense
 
 #: Settings under which a step is not plain Adam's
 _VARIANTS = ("weight_decay", "amsgrad", "maximize", "differentiable", "capturable")
+#: Settings that choose how torch computes a step
+_BACK_ENDS = ("fused", "foreach", "capturable", "differentiable")
+
+
+def fuse(optimizer: th.optim.Optimizer) -> None:
+    """Let plain Adam run fused, which makes the same steps in less time."""
+    if type(optimizer) is th.optim.Adam:
+        for group in optimizer.param_groups:
+            if group["fused"] is None and not any(group[name] for name in _BACK_ENDS):
+                group["fused"] = True
 
 
 def descend(optimizer: th.optim.Optimizer, parameters: Sequence[th.Tensor], gradients: Sequence[np.ndarray]) -> None:

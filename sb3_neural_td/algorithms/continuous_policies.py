@@ -9,6 +9,7 @@ from stable_baselines3.sac import policies as sac
 from stable_baselines3.td3 import policies as td3
 
 from sb3_neural_td.algorithms.actors import StandardFeatures
+from sb3_neural_td.algorithms.adam import fuse
 from sb3_neural_td.algorithms.off_policy import ReplayPolicy
 from sb3_neural_td.defaults import Use
 
@@ -46,14 +47,6 @@ class ActorMixin(ReplayPolicy):
         if mode != self.actor.training:
             self.actor.set_training_mode(mode)
         self.training = mode
-
-
-def fuse(optimizer: th.optim.Optimizer) -> None:
-    """Let plain Adam run fused, which makes the same steps in less time."""
-    if type(optimizer) is th.optim.Adam:
-        for group in optimizer.param_groups:
-            if group["foreach"] is None and group["fused"] is None and not group["differentiable"]:
-                group["fused"] = True
 
 
 class NeuralTDSACPolicy(ActorMixin, sac.SACPolicy):  # type: ignore[misc]

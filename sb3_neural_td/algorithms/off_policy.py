@@ -159,6 +159,9 @@ class OffPolicyMixin(NeuralTDAlgorithm, OffPolicyAlgorithm):
             return np.inf
         return float(normalizer.unnormalize_reward(np.array(normalizer.clip_reward, np.float64)))
 
+    def _is_work_given(self) -> bool:
+        return self.policy.critic_options.get("updates_per_step") is not None
+
     def _count_new_steps(self, gradient_steps: int) -> float:
         """The env steps that this ``train`` does the work for. Called by hand, it does that of ``gradient_steps``."""
         since = self._trained_at if self._trained_at <= self.num_timesteps else 0
@@ -166,7 +169,7 @@ class OffPolicyMixin(NeuralTDAlgorithm, OffPolicyAlgorithm):
         n_new = self.num_timesteps - max(since, self.learning_starts)
         if n_new <= 0:
             return gradient_steps
-        if "updates_per_step" in self.policy_kwargs.get("critic_kwargs", {}):
+        if self._is_work_given():
             return n_new
         envs_sharing = min(self.n_envs, REPLAY.most_envs_sharing)
         return min(n_new, max(n_new / envs_sharing, gradient_steps * self.steps_per_gradient_step))
@@ -182,8 +185,9 @@ class OffPolicyMixin(NeuralTDAlgorithm, OffPolicyAlgorithm):
         self.policy.units.follow(self.env)
         self._share_gamma()
         schedule = self.trainer.schedule
-        task = replace(self._task(), largest_reward=self._largest_reward())
+        task = replace(self._task(), largest_reward=self._largest_reward(), spares_noise=not self._is_work_given())
         report = schedule.train(rows, task, n_steps)
         if report is not None:
             log_report(self.logger, report, self.critic.n_updates)
+            self.logger.record("critic/work_share", schedule.noise.work_share)
             self.logger.record("critic/n_steps", schedule.trace(task).length)

@@ -14,8 +14,9 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_neural_td.acting.normalization import Observations
+from sb3_neural_td.algorithms.adam import fuse
 from sb3_neural_td.algorithms.rollout import feeds_critic, stored_values
-from sb3_neural_td.algorithms.value_head import fuse_adam, remove_value_network
+from sb3_neural_td.algorithms.value_head import remove_value_network
 from sb3_neural_td.algorithms.with_critic import WithCritic
 from sb3_neural_td.encoding.arrays import leaves, n_rows, take, tree_map
 from sb3_neural_td.encoding.spaces import arrange, is_image, subspaces
@@ -60,7 +61,7 @@ class ActorCriticMixin(WithCritic, _ActorCritic):
         self.keeps_head = self.learns_pixels and self.share_features_extractor
         if not self.keeps_head:
             remove_value_network(self)
-        fuse_adam(self.optimizer)
+        fuse(self.optimizer)
         self.optimizer.register_load_state_dict_pre_hook(partial(upgrade_optimizer_state, self))
         self.critic = self.new_critic(self.action_space if critic_type == "Q" else None)
         generator = th.Generator().manual_seed(0)

@@ -12,8 +12,6 @@ from sb3_neural_td.acting.normalization import set_for_now
 
 #: A number that no untrained value network gives
 PROBE = 12_345.0
-#: Settings with which a user chooses how Adam is computed
-ADAM_BACK_ENDS = ("fused", "foreach", "capturable", "differentiable")
 
 
 class ConstantValues(nn.Module):
@@ -40,14 +38,6 @@ def remove_value_network(policy: ActorCriticPolicy) -> None:
         group["params"][:] = [weights for weights in group["params"] if weights not in gone]
     for weights in gone:
         policy.optimizer.state.pop(weights, None)
-
-
-def fuse_adam(optimizer: th.optim.Optimizer) -> None:
-    """Fused Adam makes the same steps in less time."""
-    if type(optimizer) is th.optim.Adam:
-        for group in optimizer.param_groups:
-            if group["fused"] is None and not any(group[name] for name in ADAM_BACK_ENDS):
-                group["fused"] = True
 
 
 def own_values_class(policy: ActorCriticPolicy, mixin: type, stock: type) -> type | None:

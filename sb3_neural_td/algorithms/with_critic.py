@@ -2,7 +2,7 @@
 
 import os
 from contextlib import nullcontext
-from typing import IO, Any, ClassVar, cast
+from typing import IO, Any, ClassVar
 
 import torch as th
 from gymnasium import spaces
@@ -62,12 +62,6 @@ class WithCritic(BasePolicy):
         if kwargs["seed"] is not None:
             kwargs["seed"] += index
         return NeuralTDCritic(self.observation_space, action_space, **kwargs)
-
-    def new_optimizer(self, actor: th.nn.Module, learning_rate: float) -> th.optim.Optimizer:
-        """The stock optimizer. Plain Adam runs fused, which makes the same steps in less time."""
-        fused = {"fused": True} if self.optimizer_class is th.optim.Adam and set(self.optimizer_kwargs) <= {"eps"} else {}
-        kwargs = {"lr": learning_rate} | self.optimizer_kwargs | fused
-        return self.optimizer_class(actor.parameters(), **cast(dict, kwargs))
 
     def actor_shapes(self) -> dict[str, th.Size]:
         """The entries of the state dict that belong to neither the critics nor the units."""

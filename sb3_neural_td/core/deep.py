@@ -8,12 +8,14 @@ import torch as th
 from torch import nn
 
 from sb3_neural_td.core import dense
-from sb3_neural_td.core.kernel import backups
-from sb3_neural_td.core.network import WORK_PER_CALL, Network, ValueUnits
+from sb3_neural_td.core.network import Network, ValueUnits, momentum_for
 from sb3_neural_td.core.problem import Inputs, Problem
 
 #: Rows that are gathered for the kernel at a time. Those that bootstrap from the live weights do so once in so many.
 BLOCK = 1024
+#: A round of ``fit`` trains on half as many rows as the data has, within these limits, or on an eighth if that is more
+FEWEST_BATCHES = 16
+LARGEST_ROUND = 2**16
 
 
 def normalised_relu(sums: th.Tensor) -> th.Tensor:
@@ -67,12 +69,12 @@ class DeepNetwork(Network):
     def balls(self, weights: th.Tensor) -> list[th.Tensor]:
         return list(weights.split([(n + 1) * m for m, n in self.shapes]))
 
-    def forward(self, inputs: Inputs, weights: th.Tensor | None = None) -> th.Tensor:
+    def forward(self, inputs: Inputs) -> th.Tensor:
         n_codes = inputs.columns.shape[1] - bool(self.n_choices)
         n_dense = inputs.values.shape[1] - inputs.columns.shape[1]
         (matrix, biases), *layers = (
             (ball[: m * n].view(m, n), ball[m * n :])
-            for ball, (m, n) in zip(self.balls(self.average if weights is None else weights), self.shapes, strict=True)
+            for ball, (m, n) in zip(self.balls(self.average), self.shapes, strict=True)
         )
         sums = inputs.values[:, :n_dense] @ matrix.T[:n_dense] + biases
         for i in range(n_codes):
@@ -100,8 +102,8 @@ class DeepNetwork(Network):
             return np.zeros(len(rows), np.int32)
         return (inputs.columns[rows, -1] - self.n_inputs).astype(np.int32, copy=False)
 
-    def outputs(self, inputs: Inputs, rows: np.ndarray, weights: th.Tensor | None = None) -> np.ndarray:
-        array = _array(self.average if weights is None else weights)
+    def outputs(self, inputs: Inputs, rows: np.ndarray) -> np.ndarray:
+        array = _array(self.average)
         result = np.empty(len(rows), np.float32)
         for at in range(0, len(rows), BLOCK):
             block = rows[at : at + BLOCK]
@@ -121,7 +123,7 @@ class DeepNetwork(Network):
         return dense.input_slopes(_array(self.average), self.sizes, True, rows, among.start, among.stop)
 
     def round_size(self, n_rows: int) -> int:
-        return max(16 * self.batch_size, min(n_rows, 2**16), n_rows // 8)
+        return max(FEWEST_BATCHES * self.batch_size, min(n_rows // 2, LARGEST_ROUND), n_rows // 8)
 
     def change_units(self, old: ValueUnits, new: ValueUnits) -> bool:
         n_outputs, width = self.shapes[-1]
@@ -133,26 +135,14 @@ class DeepNetwork(Network):
         return True
 
     def learn(self, problem: Problem, order: np.ndarray, beta: float, horizon: float) -> float:
-        bootstraps = bool(problem.live_discounts[order].any())
-        block = BLOCK if bootstraps else max(BLOCK, min(WORK_PER_CALL // len(self.live), 8 * BLOCK))
-        size = self.batch_size * math.ceil(block / self.batch_size)
+        size = self.batch_size * math.ceil(BLOCK / self.batch_size)
         n_bound = 0
         for at in range(0, len(order), size):
             rows = order[at : at + size]
-            targets = problem.targets[rows]
-            if bootstraps:
-                targets = self.live_targets(problem, rows, beta)
-            n_bound += self._updates(problem.inputs, rows, targets, horizon)
+            n_bound += self._updates(problem, rows, self.live_targets(problem, rows, beta), horizon)
         return n_bound / math.ceil(len(order) / self.batch_size)
 
-    def live_targets(self, problem: Problem, rows: np.ndarray, beta: float) -> np.ndarray:
-        scores = self.outputs(problem.inputs, problem.next_rows[rows].ravel(), self.live).reshape(len(rows), -1)
-        scores = scores.clip(*problem.live_limits)
-        return (
-            problem.targets[rows] + problem.live_discounts[rows] * backups(scores, problem.probabilities[rows], beta)
-        ).astype(np.float32)
-
-    def _updates(self, inputs: Inputs, rows: np.ndarray, targets: np.ndarray, horizon: float) -> int:
+    def _updates(self, problem: Problem, rows: np.ndarray, targets: np.ndarray, horizon: float) -> int:
         """Train on consecutive batches of ``rows``; return how many ended outside a ball."""
         live, average, moments = _array(self.live), _array(self.average), _array(self.moments)
         n_steps = max(self.n_steps.item(), 0.0)
@@ -165,11 +155,12 @@ class DeepNetwork(Network):
             n_steps,
             self.sizes,
             _array(self.signs),
-            self._rows(inputs, rows),
-            self._choices(inputs, rows),
+            self._rows(problem.inputs, rows),
+            self._choices(problem.inputs, rows),
             targets,
             batch_size,
             self.step_size,
+            momentum_for(problem, rows),
             self.radius,
             batch_size / (batch_size + horizon),
         )

@@ -17,7 +17,6 @@ from sb3_neural_td.core.simd import LANES, compiled, load, splat, store, total, 
 #: Added to a layer's mean square before it is normalised
 NORM_EPSILON = 1e-6
 #: Adam's constants in ``updates``
-MOMENTUM = 0.9
 SQUARES_MOMENTUM = 0.999
 ADAM_EPSILON = 1e-8
 #: Keeps Adam's moments clear of subnormal numbers, which are many times slower
@@ -268,6 +267,7 @@ def updates(
     targets: np.ndarray,
     batch_size: int,
     step_size: float,
+    momentum: float,
     radius: float,
     rate: float,
 ) -> int:
@@ -302,6 +302,6 @@ def updates(
             _backward(live, sizes, True, summed, slopes)
             _add_gradient(gradient, sizes, active, slopes, spare)
         n_steps += 1
-        adam(live, gradient, moments[0], moments[1], n_steps, step_size, MOMENTUM, SQUARES_MOMENTUM, ADAM_EPSILON)
+        adam(live, gradient, moments[0], moments[1], n_steps, step_size, momentum, SQUARES_MOMENTUM, ADAM_EPSILON)
         n_bound += _project_and_average(live, initial, average, sizes, radius, rate)
     return n_bound

@@ -10,18 +10,10 @@ An input may be named in only one position of ``columns``.
 import numba
 import numpy as np
 
-from sb3_neural_td.core.simd import LANES, compiled, load, prefetch, splat, store, total, where_positive
+from sb3_neural_td.core.simd import compiled, load, prefetch, splat, store, total, vectors, where_positive
 
 _inlined = numba.njit(inline="always")
 _LOOK_AHEAD = 4
-
-
-@_inlined
-def _vectors(n: int) -> np.ndarray:
-    """(n, 64) zeros that start on a cache line. Numba's own arrays may start halfway, which splits every access in two."""
-    spare = np.zeros(n * LANES + 16, np.float32)
-    start = -np.int64(spare.ctypes.data) % 64 // 4
-    return spare[start : start + n * LANES].reshape(n, LANES)
 
 
 @_inlined
@@ -191,7 +183,7 @@ def outputs(weights: np.ndarray, signs: np.ndarray, values: np.ndarray, columns:
 def choice_outputs(weights: np.ndarray, signs: np.ndarray, values: np.ndarray, columns: np.ndarray, k: int) -> np.ndarray:
     """(n, k) ``outputs`` of each row with its last one-hot input moved on by 0 to k - 1. The rest is summed only once."""
     d = len(weights) // len(signs)
-    sums = _vectors(k)
+    sums = vectors(k)
     result = np.empty((len(values), k), np.float32)
     for row in range(len(values)):
         for block in range(len(signs)):
@@ -274,8 +266,8 @@ def td_updates(
     """
     blocks = len(signs)
     d = len(live) // blocks
-    gradient = _vectors(blocks)  # row j of ∇Q is gradient[j] times x
-    next_sums = _vectors(next_rows.shape[1])
+    gradient = vectors(blocks)  # row j of ∇Q is gradient[j] times x
+    next_sums = vectors(next_rows.shape[1])
     scores = np.zeros(next_rows.shape[1], np.float32)
     # The update that is still to be finished: its row, η δ, and whether it is followed by a projection and by how much
     previous = order[0]

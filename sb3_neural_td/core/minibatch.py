@@ -8,8 +8,7 @@ import torch as th
 from torch import nn
 from torch.optim.adam import adam
 
-from sb3_neural_td.core.kernel import backups
-from sb3_neural_td.core.network import Network, first_layer
+from sb3_neural_td.core.network import Network, first_layer, momentum_for
 from sb3_neural_td.core.problem import Inputs, Problem
 
 #: ``functional_call`` swaps weights into a module and out again, which two threads must not do at once
@@ -26,8 +25,6 @@ BRIGHTEST = 10.0
 PASS_ROWS = 1024
 FEWEST_IMAGES = 16
 MOST_IMAGES = 256
-#: Adam has no momentum if a larger share of the rows bootstraps from the live weights
-LIVE_SHARE = 0.25
 
 
 class TorchNetwork(Network):
@@ -112,10 +109,10 @@ class TorchNetwork(Network):
         return batch._replace(images=images, frames=self._tensor(frames), pixel_scales=self._tensor(inputs.pixel_scales))
 
     @th.no_grad()
-    def outputs(self, inputs: Inputs, rows: np.ndarray, weights: th.Tensor | None = None) -> np.ndarray:
+    def outputs(self, inputs: Inputs, rows: np.ndarray) -> np.ndarray:
         n_pixels = sum(stack[:1].size for stack in inputs.images)
         size = min(max(PIXELS // n_pixels, FEWEST_IMAGES), MOST_IMAGES) if n_pixels else PASS_ROWS
-        parts = [self(self._gather(inputs, rows[at : at + size]), weights) for at in range(0, len(rows), size)]
+        parts = [self(self._gather(inputs, rows[at : at + size])) for at in range(0, len(rows), size)]
         return th.cat(parts).cpu().numpy()
 
     def choice_outputs(self, inputs: Inputs, k: int) -> np.ndarray:
@@ -138,13 +135,7 @@ class TorchNetwork(Network):
         :param shares: The rows' weights in that mean, equal by default
         :return: Whether a ball bound
         """
-        targets = problem.targets[rows]
-        bootstraps = np.flatnonzero(problem.live_discounts[rows])
-        live_rows = rows[bootstraps]
-        if len(live_rows):
-            scores = self.outputs(problem.inputs, problem.next_rows[live_rows].ravel(), self.live)
-            scores = scores.clip(*problem.live_limits).reshape(len(live_rows), -1)
-            targets[bootstraps] += problem.live_discounts[live_rows] * backups(scores, problem.probabilities[live_rows], beta)
+        targets = self.live_targets(problem, rows, beta)
         with th.enable_grad():
             weights = self.live.detach().requires_grad_()
             q = self(self._gather(problem.inputs, rows), weights)
@@ -152,8 +143,7 @@ class TorchNetwork(Network):
             (gradient,) = th.autograd.grad(q, weights, errors.to(q.dtype))
         if self.adaptive:
             state: tuple[list[th.Tensor], ...] = ([self.moments[0]], [self.moments[1]], [], [self.n_steps])
-            # TD from the live weights is no gradient descent: where episodes go round in cycles, momentum makes it spiral out.
-            momentum = 0.0 if len(live_rows) > LIVE_SHARE * len(rows) else 0.9
+            momentum = momentum_for(problem, rows)
             settings = {"beta1": momentum, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "lr": self.step_size}
             adam([self.live], [gradient], *state, fused=True, amsgrad=False, maximize=False, **settings)  # type: ignore[arg-type, misc]
         else:

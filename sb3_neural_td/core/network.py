@@ -19,6 +19,9 @@ SMALLEST_ROUND = 2**15
 LARGEST_ROUND = 2**17
 #: Next to a scale that has grown by more than this factor there is nothing to keep, and tiny weights learn slowly
 LARGEST_GROWTH = 100
+#: Adam has no momentum if a larger share of the rows bootstraps from the live weights
+LIVE_SHARE = 0.25
+MOMENTUM = 0.9
 
 
 class ValueUnits(NamedTuple):
@@ -87,6 +90,18 @@ class Network(nn.Module, ABC):
         finally:
             self.average = average
 
+    def live_targets(self, problem: Problem, rows: np.ndarray, beta: float) -> np.ndarray:
+        """The rows' whole targets, with the backup of the live weights added where they bootstrap from those."""
+        targets = problem.targets[rows]
+        bootstraps = np.flatnonzero(problem.live_discounts[rows])
+        live_rows = rows[bootstraps]
+        if len(live_rows):
+            scores = self.outputs_with(self.live, problem.inputs, problem.next_rows[live_rows].ravel())
+            scores = scores.clip(*problem.live_limits).reshape(len(live_rows), -1)
+            values = kernel.backups(scores, problem.probabilities[live_rows], beta)
+            targets[bootstraps] += problem.live_discounts[live_rows] * values
+        return targets
+
     def round_size(self, n_rows: int) -> int:
         """The updates in one round of ``fit`` on so many rows."""
         return max(SMALLEST_ROUND, min(n_rows, LARGEST_ROUND), n_rows // 4)
@@ -123,6 +138,11 @@ class Network(nn.Module, ABC):
         for weights in (self.live, self.average, *others):
             self.balls(weights)[-1].lerp_(self.balls(self.initial)[-1], 1 - factor)
             self.project(weights)
+
+
+def momentum_for(problem: Problem, rows: np.ndarray) -> float:
+    """Adam's. TD from the live weights is no gradient descent: where episodes go round in cycles, momentum spirals out."""
+    return 0.0 if np.count_nonzero(problem.live_discounts[rows]) > LIVE_SHARE * len(rows) else MOMENTUM
 
 
 def first_layer(weights: th.Tensor, values: th.Tensor, columns: th.Tensor) -> th.Tensor:

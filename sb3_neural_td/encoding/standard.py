@@ -12,7 +12,10 @@ from sb3_neural_td.core.problem import Inputs
 from sb3_neural_td.core.simd import compiled
 from sb3_neural_td.encoding.arrays import Array
 from sb3_neural_td.encoding.encoder import Encoder
-from sb3_neural_td.encoding.statistics import CLIP, Moments, standardise
+from sb3_neural_td.encoding.statistics import CLIP, Moments, bulk_moments, standardise
+
+#: In spreads, the furthest point that a mean slides toward
+FURTHEST_MOVE = 3
 
 
 @compiled
@@ -28,10 +31,20 @@ def write_standardised(out: np.ndarray, at: int, rows: np.ndarray, mean: np.ndar
 
 
 def slide(mean: th.Tensor, spread: th.Tensor, toward: Moments, share: float) -> None:
-    """Move two buffers a share of the way to new moments. An input that was constant takes its new ones at once."""
-    shares = th.where(spread > 0, share, 1.0).to(mean.dtype)
-    mean.lerp_(th.as_tensor(toward.mean).to(mean), shares)
-    spread.lerp_(th.as_tensor(toward.spread).to(spread), shares)
+    """
+    Move two buffers a share of the way to new moments. An input that was constant takes its new ones at once.
+
+    The spread moves by a factor and the mean by a few spreads at most, so that one odd sample is soon forgotten.
+    """
+    old = Moments(mean.cpu().numpy(), spread.cpu().numpy().clip(min=0))
+    new = toward
+    if share < 1:
+        spreads = np.where(toward.spread > 0, old.spread ** (1 - share) * toward.spread**share, old.spread)
+        move = (toward.mean - old.mean).clip(-FURTHEST_MOVE * spreads, FURTHEST_MOVE * spreads)
+        varied = old.spread > 0
+        new = Moments(np.where(varied, old.mean + share * move, toward.mean), np.where(varied, spreads, toward.spread))
+    mean.copy_(th.from_numpy(new.mean))
+    spread.copy_(th.from_numpy(new.spread))
 
 
 class StandardEncoder(Encoder):
@@ -104,6 +117,7 @@ class StandardEncoder(Encoder):
 
     def _sample(self, parts: list[np.ndarray]) -> tuple[np.ndarray, Moments]:
         sample, moments = super()._sample(parts)
+        moments = bulk_moments(sample, moments)
         if self.has_bounded_actions:
             low, high = (bound.ravel().astype(np.float64) for bound in (self.spaces[-1].low, self.spaces[-1].high))
             moments.mean[self.n_observed :] = (low + high) / 2

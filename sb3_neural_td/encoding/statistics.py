@@ -83,10 +83,21 @@ def bulk_of(sample: np.ndarray) -> Moments:
     return Moments(*_median_and_distance(sample, 0.5))
 
 
+def _find_heavy(sample: np.ndarray) -> tuple[np.ndarray, Moments]:
+    """Which inputs have heavy tails; and each one's median, and the distance from it that holds ``BULK`` of the values."""
+    median, bulk = _median_and_distance(sample, BULK)
+    return (bulk > 0) & (sample.std(0) > HEAVY * bulk), Moments(median, bulk)
+
+
+def bulk_moments(sample: np.ndarray, moments: Moments) -> Moments:
+    """``moments``, but where tails are heavy those of the bulk, so that ``standardise`` resolves it and cuts the tails."""
+    heavy, bulk = _find_heavy(sample)
+    return Moments(np.where(heavy, bulk.mean, moments.mean), np.where(heavy, bulk.spread, moments.spread))
+
+
 def heavy_tails(sample: np.ndarray) -> Tails:
     """Find the inputs with heavy tails, such as prices or a sensor that often reports -9999."""
-    _, bulk = _median_and_distance(sample, BULK)
-    heavy = (bulk > 0) & (sample.std(0) > HEAVY * bulk)
+    heavy, _ = _find_heavy(sample)
     tails = Tails(*np.zeros((3, len(heavy))))
     if heavy.any():
         centre, knee = bulk_of(sample[:, heavy])

@@ -9,10 +9,11 @@ import numpy as np
 import torch as th
 
 from sb3_neural_td.core.backups import Backup
-from sb3_neural_td.core.learner import Report
+from sb3_neural_td.core.learner import Report, rms
 from sb3_neural_td.core.options import Options
 from sb3_neural_td.defaults import REPLAY
 from sb3_neural_td.encoding.arrays import Tree, check_finite
+from sb3_neural_td.training.noise import NoiseGauge
 from sb3_neural_td.training.replay_rows import Batch, Follows, ReplayRows, Trace
 from sb3_neural_td.training.scales import Scales
 
@@ -21,6 +22,8 @@ LARGEST_BLOCK = 4096
 SMALLEST_BLOCK = 256
 #: Such a check takes so many blocks
 CHECK_BLOCKS = 8
+#: At most one row in so many of a block is there because it is new
+UNSEEN_SHARE = 16
 #: A reward is a glitch if it is so many times larger than all but so many of those stored
 GLITCH_FACTOR = 100
 GLITCH_COUNT = 2
@@ -36,6 +39,7 @@ class Task:
     :param n_steps: The length of the traces, or None to let the data decide
     :param largest_reward: Each step's reward is cut to ± this
     :param follows: As for ``Trace``. It makes a trace of any length right, whoever made the data.
+    :param spares_noise: Do less than ``updates_per_step`` while the targets are mostly noise
     """
 
     parts: Callable[[Batch], list[np.ndarray]]
@@ -44,6 +48,7 @@ class Task:
     n_steps: int | None = None
     largest_reward: float = np.inf
     follows: Follows | None = None
+    spares_noise: bool = False
 
 
 class Replay:
@@ -63,7 +68,11 @@ class Replay:
         self.checked_at = 0
         self.chosen_length = 1.0
         self.glitch = np.inf
+        self.novelty_weight = 0.0
         self.n_actor_draws = 0
+        self.noise = NoiseGauge()
+        #: Where the buffer ended at the latest block
+        self.seen_end: int | None = None
 
     def pace(self, rows: ReplayRows) -> float:
         """
@@ -88,14 +97,9 @@ class Replay:
 
     def train(self, rows: ReplayRows, task: Task, n_steps: float) -> Report | None:
         """Do the work owed for ``n_steps`` env steps, in whole blocks. Return the report of the latest check."""
-        owed = self.owed + n_steps * self.updates_per_step * self.pace(rows)
+        owed = self.owed + n_steps * self.updates_per_step * self.pace(rows) * self.noise.work_share
         while owed > 0:
-            rng = self.learner.rng()
-            if self.is_check_due():
-                self._check(rows, task, rng)
-                self.report = self._measure_and_regress(*self._backed_up(rows, task, self.block, rng))
-            else:
-                self._regress(*self._backed_up(rows, task, self.block, rng))
+            self._train_block(rows, task)
             owed -= self.block
         self.owed = owed
         return self.report
@@ -107,23 +111,44 @@ class Replay:
             self._follow(parts, targets, len(targets))
         return self._measure_and_regress(parts, targets)
 
-    def _backed_up(
-        self, rows: ReplayRows, task: Task, n: int, rng: np.random.Generator
-    ) -> tuple[list[np.ndarray], np.ndarray]:
-        batch = rows.draw(n, rng, self.trace(task))
+    def _train_block(self, rows: ReplayRows, task: Task) -> None:
+        rng = self.learner.rng()
+        checks = self.is_check_due()
+        if checks:
+            self._check(rows, task, rng)
+        n_unseen = 0
+        if task.spares_noise and self.seen_end is not None:
+            n_unseen = min(rows.count_new(self.seen_end), self.block // UNSEEN_SHARE)
+        batch = rows.draw(self.block, rng, self.trace(task), n_unseen)
+        parts, targets = self._backed_up(batch, task)
+        self.seen_end = rows.end
+        if n_unseen > 1:
+            values = self.critics[0].values([part[:n_unseen] for part in parts])
+            self.noise.observe(targets[:n_unseen] - values, max(self.learner.units.scale, rms(batch.mean_rewards)))
+        if checks:
+            self.report = self._measure_and_regress(parts, targets)
+        else:
+            self._regress(parts, targets)
+
+    def _backed_up(self, batch: Batch, task: Task) -> tuple[list[np.ndarray], np.ndarray]:
         check_finite(batch.rewards, "A sample of the replay buffer's rewards")
         parts = task.parts(batch)
         scores, backup = task.score(batch.next_observations)
         check_finite(scores[0], "The values at a sample of the replay buffer's next observations")
-        targets = backup.targets(scores, batch.rewards, batch.discounts, self.learner.bound, task.gamma, batch.mean_rewards)
-        return parts, targets
+        bonus = self.novelty_weight * self.critics[0].novelty(parts) if self.novelty_weight else 0.0
+        bound = self.learner.bound
+        return parts, backup.targets(
+            scores, batch.rewards + bonus, batch.discounts, bound, task.gamma, batch.mean_rewards + bonus
+        )
 
     def _check(self, rows: ReplayRows, task: Task, rng: np.random.Generator) -> None:
         self._plan_check()
         self.chosen_length = _trace_length(rows, task)
+        self.novelty_weight = _novelty_weight(rows)
         self.glitch = _glitch_size(rows.stored_rewards())
         if self.pace(rows) == 1 or not self.learner.n_updates:
-            self._follow(*self._backed_up(rows, task, min(CHECK_BLOCKS * self.block, LARGEST_BLOCK), rng), rows.size)
+            batch = rows.draw(min(CHECK_BLOCKS * self.block, LARGEST_BLOCK), rng, self.trace(task))
+            self._follow(*self._backed_up(batch, task), rows.size)
 
     def _follow(self, parts: list[np.ndarray], targets: np.ndarray, n_stored: int) -> None:
         """Bring the scales up to date, and note how many rows the critics have had to learn from."""
@@ -146,7 +171,7 @@ class Replay:
     def _regress(self, parts: list[np.ndarray], targets: np.ndarray) -> float:
         """Each critic is on its own here, so threads change no result. Return the first one's ``bound_fraction``."""
         steps = np.clip(REPLAY.memory_share * self.learner.n_updates / self.updates_per_step, *REPLAY.memory_limits)
-        span = float(steps * self.updates_per_step)
+        span = float(steps * self.updates_per_step * math.sqrt(self.noise.work_share))
         first, *twins = self.critics
         if not twins or th.get_num_threads() == 1 or self.learner.options.network == "torch":
             for twin in twins:
@@ -169,6 +194,13 @@ def _trace_length(rows: ReplayRows, task: Task) -> float:
     if task.follows is not None:
         return REPLAY.longest_trace
     return 1 + (REPLAY.longest_trace - 1) * rows.terminated_share(REPLAY.trace_memory)
+
+
+def _novelty_weight(rows: ReplayRows) -> float:
+    """With equal rewards and no termination, all policies are as good. So a tiny bonus is enough to make one explore."""
+    if not rows.is_flat():
+        return 0.0
+    return REPLAY.novelty_bonus * (abs(float(rows.stored_rewards()[0])) or 1.0)
 
 
 def _block_size(options: Options) -> int:

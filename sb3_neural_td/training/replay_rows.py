@@ -56,9 +56,16 @@ class ReplayRows(ABC):
 
     size: int
     capacity: float
+    #: The place after the newest row
+    end: int
 
     @abstractmethod
-    def draw(self, n: int, rng: np.random.Generator, trace: Trace) -> Batch: ...
+    def draw(self, n: int, rng: np.random.Generator, trace: Trace, n_newest: int = 0) -> Batch:
+        """Random rows. The first ``n_newest`` are the newest ones, up to ``count_new``."""
+
+    @abstractmethod
+    def count_new(self, earlier_end: int) -> int:
+        """How many rows are known to have come since ``end`` was at that place."""
 
     @abstractmethod
     def draw_observations(self, n: int, rng: np.random.Generator) -> Tree: ...
@@ -70,6 +77,10 @@ class ReplayRows(ABC):
     def terminated_share(self, n: int) -> float:
         """Of the episodes that ended in the latest ``n`` rows, the share that terminated and did not meet a time limit."""
 
+    @abstractmethod
+    def is_flat(self) -> bool:
+        """Whether all the rewards are equal, and no episode has terminated."""
+
 
 @dataclass
 class Ring(ReplayRows):
@@ -78,7 +89,6 @@ class Ring(ReplayRows):
 
     :param next_observations: None if they are the observations of the following step
     :param ends: Says which of the rows at some places terminated, and which met a time limit
-    :param end: The place after the newest row
     """
 
     observations: Tree
@@ -104,8 +114,9 @@ class Ring(ReplayRows):
     def draw_observations(self, n: int, rng: np.random.Generator) -> Tree:
         return take(self.observations, self._places(self._draw_ages(n, rng)))
 
-    def draw(self, n: int, rng: np.random.Generator, trace: Trace) -> Batch:
+    def draw(self, n: int, rng: np.random.Generator, trace: Trace, n_newest: int = 0) -> Batch:
         ages = self._draw_ages(n, rng)
+        ages[:n_newest] = np.arange(n_newest)
         first = self._places(ages)
         lengths = (trace.length + rng.random(n)).astype(np.int64)
         last = first
@@ -135,6 +146,9 @@ class Ring(ReplayRows):
             take(self.observations, first), self.actions[first], rewards, discounts, next_observations, rewards / weights
         )
 
+    def count_new(self, earlier_end: int) -> int:
+        return min((self.end - earlier_end) % len(self.rewards), self.size)
+
     def _rewards(self, places: np.ndarray, trace: Trace) -> np.ndarray:
         return cut_rewards(self.rewards[places].astype(np.float64), trace.largest_reward)
 
@@ -156,6 +170,10 @@ class Ring(ReplayRows):
     def terminated_share(self, n: int) -> float:
         terminated, truncated = self.ends(self._places(np.arange(min(n, self.size))))
         return float(terminated.sum() / max((terminated | truncated).sum(), 1))
+
+    def is_flat(self) -> bool:
+        rewards = self.stored_rewards()
+        return bool((rewards == rewards[0]).all()) and not self.terminated_share(self.size)
 
 
 def cut_rewards(rewards: np.ndarray, largest: float) -> np.ndarray:
@@ -199,8 +217,12 @@ class SampledBuffer(ReplayRows):
         self.buffer = buffer
         self.size = buffer.size() * buffer.n_envs
         self.capacity = buffer.buffer_size * buffer.n_envs
+        self.end = buffer.pos * buffer.n_envs
 
-    def draw(self, n: int, rng: np.random.Generator, trace: Trace) -> Batch:
+    def count_new(self, earlier_end: int) -> int:
+        return 0
+
+    def draw(self, n: int, rng: np.random.Generator, trace: Trace, n_newest: int = 0) -> Batch:
         samples = self.buffer.sample(n, env=_RawUnits(trace.largest_reward))  # type: ignore[arg-type]
         given = getattr(samples, "discounts", None)
         fields = (samples.observations, samples.actions, samples.rewards, samples.dones, given, samples.next_observations)
@@ -220,6 +242,9 @@ class SampledBuffer(ReplayRows):
 
     def terminated_share(self, n: int) -> float:
         return 0.0
+
+    def is_flat(self) -> bool:
+        return False  # its samples may have other rewards
 
 
 def buffer_rows(buffer: buffers.ReplayBuffer) -> ReplayRows:

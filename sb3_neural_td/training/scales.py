@@ -92,6 +92,13 @@ class Scales:
         self.learner.set_targets(problem, rows)
         return self.learner.learn(problem, rows, min(self.learner.n_updates, span))
 
+    def values(self, parts: list[np.ndarray]) -> np.ndarray:
+        return self.learner.values(self.encoder.encode(parts), np.arange(len(parts[0])))
+
+    def novelty(self, parts: list[np.ndarray]) -> np.ndarray | float:
+        """A bonus for unusual observations, with a mean near 0. Values that stay high where it has not been serve instead."""
+        return 0.0
+
     def errors(self, parts: list[np.ndarray], targets: np.ndarray) -> tuple[float, float]:
         """The ``td_error`` and ``explained_variance`` of a report, for given targets."""
         problem = Problem.regression(self.encoder.encode(parts), targets)

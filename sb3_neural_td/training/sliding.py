@@ -23,6 +23,14 @@ class SlidingScales(Scales):
     def follow_replay(self, parts: list[np.ndarray], targets: np.ndarray) -> None:
         self.encoder.slide(parts, REPLAY.slide if self.learner.n_updates else 1.0)
 
+    def novelty(self, parts: list[np.ndarray]) -> np.ndarray | float:
+        """The distance from the mean observation, in spreads. This network soon gives unseen states the common value too."""
+        if not self.encoder.n_observed:
+            return 0.0
+        state = self.encoder.encode(parts).values[:, : self.encoder.n_observed]
+        distances = np.sqrt(np.square(state, dtype=np.float64).mean(1))
+        return distances - distances.mean()
+
     def make_room(self, parts: list[np.ndarray], targets: np.ndarray) -> None:
         old = self.learner.units
         share = len(targets) / (len(targets) + min(self.learner.n_updates, VALUE_MEMORY))
