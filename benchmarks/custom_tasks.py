@@ -1,4 +1,4 @@
-"""Small tasks of the kinds that users write. No default was tuned on them. Importing this module registers them."""
+"""Small tasks of the kinds that users write. Importing this module registers them."""
 
 import gymnasium as gym
 import numpy as np

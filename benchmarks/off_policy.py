@@ -1,4 +1,4 @@
-"""DQN, SAC, TD3 and DDPG against stock SB3: learning speed, untuned tasks, many envs, and time per step."""
+"""DQN, SAC, TD3 and DDPG against stock SB3: learning speed, custom tasks, many envs, and time per step."""
 
 from dataclasses import replace
 
@@ -57,7 +57,7 @@ def lander() -> None:
     row("Neural TD", final_cell(run.curves(seeds)), each)
 
 
-def untuned_pairs() -> list[tuple[Run, Run]]:
+def custom_pairs() -> list[tuple[Run, Run]]:
     """Stock DQN's defaults are made for runs of millions of steps, so it gets a faster target network and step."""
     quick = {"target_update_interval": 250, "learning_rate": 5e-4}
     runs = [Run(STOCK, "DQN", f"benchmarks.custom_tasks:{name}-v0", 30_000, kwargs=quick) for name in DISCRETE_CUSTOM_TASKS]
@@ -65,9 +65,9 @@ def untuned_pairs() -> list[tuple[Run, Run]]:
     return [(run, replace(run, library=OURS, kwargs={})) for run in runs]
 
 
-def untuned() -> None:
+def custom() -> None:
     table("Algorithm", "Task", "Steps", "Stock final", "Neural TD final")
-    for pair in untuned_pairs():
+    for pair in custom_pairs():
         run = pair[0]
         row(run.algorithm, run.env_id.split(":")[-1], f"{run.steps:,}", *(final_cell(each.curves(SEEDS)) for each in pair))
 
@@ -109,4 +109,4 @@ def time() -> None:
 
 
 if __name__ == "__main__":
-    learning.run_command(__doc__, speed, control, lander, untuned, many_envs, time)
+    learning.run_command(__doc__, speed, control, lander, custom, many_envs, time)

@@ -100,7 +100,7 @@ def test_the_network_is_chosen_or_refused_by_name():
     [
         (PLANE, {}, "values", {"network": "wide", "step_size": 2, "fourier_features": 16, "radius_growth": 1.25}),
         (WIDE, {"radius": 9}, "td3", {"width": 128, "step_size": 0.5, "updates_per_step": 256, "radius_growth": 0}),
-        (TWO, {"depth": 2}, "dqn", {"network": "deep", "td_lambda": 0, "step_size": 1e-3, "updates_per_step": 128}),
+        (TWO, {"depth": 2}, "dqn", {"network": "torch", "td_lambda": 0, "step_size": 1e-3, "updates_per_step": 64}),
         (IMAGE, {}, "a2c", {"network": "torch", "batch_size": 64, "updates_per_step": 4}),
         (spaces.Dict(a=IMAGE, b=PLANE), {"observation_keys": ["b"]}, "sac", {"network": "wide", "step_size": 2}),
     ],

@@ -11,7 +11,7 @@ from sb3_neural_td.core import dense
 from sb3_neural_td.core.network import Network, ValueUnits, momentum_for
 from sb3_neural_td.core.problem import Inputs, Problem
 
-#: Rows that are gathered for the kernel at a time. Those that bootstrap from the live weights do so once in so many.
+#: Rows that are gathered for the kernel at a time.
 BLOCK = 1024
 #: A round of ``fit`` trains on half as many rows as the data has, within these limits, or on an eighth if that is more
 FEWEST_BATCHES = 16
@@ -135,14 +135,16 @@ class DeepNetwork(Network):
         return True
 
     def learn(self, problem: Problem, order: np.ndarray, beta: float, horizon: float) -> float:
-        size = self.batch_size * math.ceil(BLOCK / self.batch_size)
+        momentum = momentum_for(problem, order)
+        # Stale bootstraps would spiral out as momentum does, so where it is off they are renewed for each batch.
+        size = self.batch_size * (math.ceil(BLOCK / self.batch_size) if momentum else 1)
         n_bound = 0
         for at in range(0, len(order), size):
             rows = order[at : at + size]
-            n_bound += self._updates(problem, rows, self.live_targets(problem, rows, beta), horizon)
+            n_bound += self._updates(problem.inputs, rows, self.live_targets(problem, rows, beta), momentum, horizon)
         return n_bound / math.ceil(len(order) / self.batch_size)
 
-    def _updates(self, problem: Problem, rows: np.ndarray, targets: np.ndarray, horizon: float) -> int:
+    def _updates(self, inputs: Inputs, rows: np.ndarray, targets: np.ndarray, momentum: float, horizon: float) -> int:
         """Train on consecutive batches of ``rows``; return how many ended outside a ball."""
         live, average, moments = _array(self.live), _array(self.average), _array(self.moments)
         n_steps = max(self.n_steps.item(), 0.0)
@@ -155,12 +157,12 @@ class DeepNetwork(Network):
             n_steps,
             self.sizes,
             _array(self.signs),
-            self._rows(problem.inputs, rows),
-            self._choices(problem.inputs, rows),
+            self._rows(inputs, rows),
+            self._choices(inputs, rows),
             targets,
             batch_size,
             self.step_size,
-            momentum_for(problem, rows),
+            momentum,
             self.radius,
             batch_size / (batch_size + horizon),
         )
