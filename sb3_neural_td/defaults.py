@@ -117,9 +117,10 @@ class ReplayDefaults:
     least_work: float = 1 / 32
     #: While all rewards are equal, novelty earns this share of one, or this much if they are 0
     novelty_bonus: float = 1e-3
-    #: The scales are checked at this interval. Statistics that slide then move this share of the way.
+    #: The scales are checked at this interval. Statistics that slide then move this share of the way to those of so many rows.
     check_every: int = 500
     slide: float = 0.3
+    slide_rows: int = 1024
     #: After a resume without the buffer, work is at its usual pace once the buffer holds so many rows at most
     refill: int = 20_000
 

@@ -85,3 +85,9 @@ def test_rl_zoo(run, tmp_path, monkeypatch):
     assert resumed.n_updates > first.n_updates
     run("rl_zoo.py", "--algo dqn --env CartPole-v1 -n 50 --eval-freq -1")
     assert "Mean reward" in run("rl_zoo.py", "enjoy --algo dqn --env CartPole-v1 -f logs -n 520 --no-render")
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize(("name", "steps", "good"), [("cleanrl_dqn.py", 3500, 150), ("cleanrl_sac.py", 3000, -400)])
+def test_the_off_policy_examples_learn(run, name, steps, good):
+    assert max(map(float, re.findall(r"return (\S+)", run(name, f"--total-timesteps {steps}"))[-4:])) > good

@@ -186,8 +186,10 @@ def test_atari_end_to_end(algorithm, kwargs, tmp_path):
 
 
 @pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("depth", [1, 2])
-def test_moving_between_devices(depth, tmp_path):
-    model = PPO("MlpPolicy", guess(), n_steps=32, device="cuda", policy_kwargs={"critic_kwargs": {"depth": depth}}).learn(256)
+@pytest.mark.parametrize("network", ["wide", "deep", "torch"])
+def test_moving_between_devices(network, tmp_path):
+    model = PPO("MlpPolicy", guess(), n_steps=32, device="cuda", policy_kwargs={"critic_kwargs": {"network": network}}).learn(
+        256
+    )
     model.save(tmp_path / "model")
     assert probe(PPO.load(tmp_path / "model", device="cpu").critic) == pytest.approx(probe(model.critic), abs=1e-4)

@@ -280,3 +280,15 @@ def test_a_step_size_of_the_wide_network_selects_it():
     for step_size, network in ((0.7, "wide"), (3e-4, "deep")):
         model = DQN("MlpPolicy", "CartPole-v1", buffer_size=10, policy_kwargs={"critic_kwargs": {"step_size": step_size}})
         assert model.critic.options.network == network
+
+
+@pytest.mark.learning
+def test_before_the_first_reward_the_greedy_policy_seeks_unusual_observations():
+    model = DQN("MlpPolicy", steady(action_space=TWO), gamma=0.5, **small())
+    trainer, rng = model.trainer, np.random.default_rng(0)
+    actions = rng.integers(2, size=2000)
+    x = np.r_[0, actions * rng.choice([-1, 1], 2000) * (rng.random(2000) < 0.3)].astype(np.float32)  # only action 1 moves
+    rows = {"observations": x[:-1], "next_observations": x[1:], "actions": actions, "rewards": -np.ones(2000)}
+    trainer.update(rows | {"terminated": np.zeros(2000)}, n_new=3000)
+    stay, move = trainer.action_values([0.0])[0]
+    assert stay == pytest.approx(-2, rel=0.01) and 1e-4 < move - stay < 1e-3

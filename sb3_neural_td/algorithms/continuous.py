@@ -30,7 +30,7 @@ from sb3_neural_td.algorithms.continuous_policies import (
 from sb3_neural_td.algorithms.off_policy import OffPolicyMixin
 from sb3_neural_td.algorithms.squashing import SquashedDraw, saturation_loss
 from sb3_neural_td.core.backups import Backup
-from sb3_neural_td.defaults import ACTOR, STEPS_PER_GRADIENT_STEP
+from sb3_neural_td.defaults import ACTOR, REPLAY, STEPS_PER_GRADIENT_STEP
 from sb3_neural_td.encoding.arrays import Tree
 from sb3_neural_td.training.replay import Task
 from sb3_neural_td.training.replay_rows import ReplayRows
@@ -48,8 +48,6 @@ __all__ = [  # saved models name their policy's class by this module
     "NeuralTDTD3Policy",
 ]
 
-#: Observations from which the actor's statistics are renewed
-N_STATISTICS = 2048
 #: So that three thirds of a step make one
 ROUNDING = 1e-9
 
@@ -178,7 +176,7 @@ class ContinuousMixin(OffPolicyMixin):
         extractor = self.actor.features_extractor
         first_layer_learns = next(self.actor.parameters()).requires_grad and self.lr_schedule(self._current_progress_remaining)
         if isinstance(extractor, StandardFeatures) and first_layer_learns:
-            sample = rows.draw_observations(N_STATISTICS, self.trainer.schedule.actor_rng())
+            sample = rows.draw_observations(REPLAY.slide_rows, self.trainer.schedule.actor_rng())
             extractor.follow(self.policy.units.normalize_obs(sample), self.actor)
 
     def _count_actor_steps(self, gradient_steps: int, n_new: float, pace: float) -> int:
@@ -199,10 +197,10 @@ class ContinuousMixin(OffPolicyMixin):
         schedule = self.trainer.schedule
         n_new = self._count_new_steps(gradient_steps)
         pace = schedule.pace(rows)
-        if schedule.is_check_due() and pace == 1:
-            self.policy.units.follow(self.env)
-            self._follow_inputs(rows)
+        n_checks = schedule.n_checks
         self._train_critics(rows, n_new)
+        if schedule.n_checks > n_checks and pace == 1:
+            self._follow_inputs(rows)
         self._update_learning_rate(self._optimizers())
         n_actor_steps = self._count_actor_steps(gradient_steps, n_new, pace)
         if n_actor_steps:

@@ -66,6 +66,7 @@ class Replay:
         #: The count of updates at which the scales and the traces are next looked at
         self.check_at = 0.0
         self.checked_at = 0
+        self.n_checks = 0
         self.chosen_length = 1.0
         self.glitch = np.inf
         self.novelty_weight = 0.0
@@ -88,7 +89,7 @@ class Replay:
         self.n_actor_draws += 1
         return np.random.default_rng([self.learner.seed, self.learner.n_updates, self.n_actor_draws])
 
-    def is_check_due(self) -> bool:
+    def _is_check_due(self) -> bool:
         """Whether the next block begins with a look at the scales and the traces. Loading weights can set the count back."""
         return not self.checked_at <= self.learner.n_updates < self.check_at
 
@@ -106,14 +107,14 @@ class Replay:
 
     def regress(self, parts: list[np.ndarray], targets: np.ndarray) -> Report:
         """Make one update a row toward the caller's own targets."""
-        if self.is_check_due():
+        if self._is_check_due():
             self._plan_check()
             self._follow(parts, targets, len(targets))
         return self._measure_and_regress(parts, targets)
 
     def _train_block(self, rows: ReplayRows, task: Task) -> None:
         rng = self.learner.rng()
-        checks = self.is_check_due()
+        checks = self._is_check_due()
         if checks:
             self._check(rows, task, rng)
         n_unseen = 0
@@ -161,6 +162,7 @@ class Replay:
         """Checks come often at first, and then at a fixed interval."""
         done = self.learner.n_updates
         self.checked_at = done
+        self.n_checks += 1
         self.check_at = done + np.clip(done / 2, 1, REPLAY.check_every * self.updates_per_step)
 
     def _measure_and_regress(self, parts: list[np.ndarray], targets: np.ndarray) -> Report:

@@ -21,7 +21,8 @@ class SlidingScales(Scales):
     encoder: StandardEncoder
 
     def follow_replay(self, parts: list[np.ndarray], targets: np.ndarray) -> None:
-        self.encoder.slide(parts, REPLAY.slide if self.learner.n_updates else 1.0)
+        sample = [part[: REPLAY.slide_rows] for part in parts]
+        self.encoder.slide(sample, REPLAY.slide if self.learner.n_updates else 1.0)
 
     def novelty(self, parts: list[np.ndarray]) -> np.ndarray | float:
         """The distance from the mean observation, in spreads. This network soon gives unseen states the common value too."""
