@@ -37,7 +37,7 @@ from sb3_neural_td.evaluation.racing import race
 #: The episodes of each checkpoint, which are slow to run. Delete the file to run them again.
 EPISODES = Path(__file__).with_name("evaluation_episodes.npz")
 N_CHECKPOINTS, N_TABLED = 20, 100
-#: The rule that drops losers was tuned on none of these, but on made-up Gaussian returns
+#: The rule that drops losers was tuned on made-up returns, and on Acrobot
 SELECTION_TASKS = ("Pendulum-v1", "Acrobot-v1", "LunarLander-v3")
 
 

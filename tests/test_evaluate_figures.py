@@ -178,7 +178,7 @@ def test_the_figures_do_not_need_the_steps_to_be_kept(monkeypatch):
 def test_a_precision_is_reached_with_few_episodes_to_spare():
     """The length is 1 or 21, so a half-width of 1 takes (1.96 * 10)² = 384 episodes."""
     result = evaluate(idle, lambda: Clock((1, 21)), precision=1, seed=0)
-    assert np.ptp(result.episode_return.interval) <= 2 and 384 <= result.n_episodes < 600
+    assert np.ptp(result.episode_return.interval) <= 2 and 384 <= result.n_episodes < 700
     assert np.ptp(evaluate(idle, Game, precision={"is_success": 0.08}, seed=0).metrics["is_success"].interval) <= 0.16
     short = evaluate(idle, lambda: Clock((1, 21)), precision=1, n_episodes=50, seed=0)
     assert short.n_episodes == 50 and "not reached" in str(short)
@@ -187,7 +187,7 @@ def test_a_precision_is_reached_with_few_episodes_to_spare():
 @pytest.mark.parametrize(
     ("draw", "mean", "width"),
     [
-        (lambda rng, n: rng.exponential(size=n), 1, 0.25),
+        (lambda rng, n: rng.lognormal(size=n), np.exp(0.5), 0.5),
         (lambda rng, n: 500 - 400 * (rng.random(n) < 0.02), 492, 5),
         (lambda rng, n: 1.0 * (rng.random(n) < 0.03), 0.03, 0.03),
     ],

@@ -14,7 +14,7 @@ from sb3_neural_td.acting.batches import allocate, put
 from sb3_neural_td.acting.buffer import Env, describe_env
 from sb3_neural_td.acting.seeding import derive
 from sb3_neural_td.acting.wrappers import get_each, set_each
-from sb3_neural_td.encoding.arrays import Tree, as_column, as_flags, take, tree_map
+from sb3_neural_td.encoding.arrays import Tree, as_column, take, tree_map
 
 Info: TypeAlias = Mapping[str, Any]
 
@@ -158,7 +158,7 @@ class Copies(Pool):
         put(self.observations, 0, self.envs[0].reset()[0])
 
     def stepping(self, wanted: np.ndarray) -> np.ndarray:
-        return np.flatnonzero(wanted)
+        return wanted.nonzero()[0]
 
     def step(self, envs: np.ndarray, actions: np.ndarray, masks: np.ndarray | None) -> Step:
         following = allocate(self.observation_space, len(envs))
@@ -168,13 +168,14 @@ class Copies(Pool):
             put(following, row, observation)
             outcomes.append(outcome)
         rewards, terminations, truncations, infos = zip(*outcomes, strict=True)
-        terminated = as_flags(terminations, "terminated")
-        truncated = as_flags(truncations, "truncated")
+        terminated = np.fromiter(map(bool, terminations), bool)
+        truncated = np.fromiter(map(bool, truncations), bool)
         over = terminated | truncated
         next_masks = None if masks is None else self.action_masks(envs)
         self._lengths[envs] += 1
-        write_rows(self.observations, envs[~over], take(following, ~over))
-        for row in np.flatnonzero(over).tolist():
+        going_on = ~over
+        write_rows(self.observations, envs[going_on], take(following, going_on))
+        for row in over.nonzero()[0].tolist():
             if self._may_go_on(terminated[row], infos[row]):
                 over[row] = not self._next_life(envs[row])
         self.fresh[envs[over]] = True

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TypeAlias
 
 import numpy as np
+from gymnasium import spaces
 
 from sb3_neural_td.acting.agent import Agent
 from sb3_neural_td.acting.batches import Situations, readable
@@ -16,7 +17,7 @@ from sb3_neural_td.acting.policies import BatchPolicy
 from sb3_neural_td.acting.pools import Pool, Step, declared_time_limit
 from sb3_neural_td.acting.recorder import Recorder, Recording
 from sb3_neural_td.acting.seeding import derive, seeded
-from sb3_neural_td.encoding.arrays import concatenate
+from sb3_neural_td.encoding.arrays import Tree, check_finite, concatenate
 from sb3_neural_td.encoding.spaces import read
 
 #: The most copies that are made of an env
@@ -69,14 +70,20 @@ class Runner:
         intended = self.player.act(everywhere, envs)
         actions = intended if override is None else override(intended.copy(), situations)
         step = self.pool.step(envs, actions, situations.masks)
-        read(self.checked_space, step.observations, "the env's observations")
+        self._check(step.observations, "the env's observations")
         self._first[envs] = step.terminated | step.truncated
         self.recorder.add(situations, intended, actions, step)
         return step
 
+    def _check(self, observations: Tree, name: str) -> None:
+        if isinstance(self.checked_space, spaces.Box):
+            check_finite(observations, name)  # a pool gives them their shape, so nothing else can be wrong
+        else:
+            read(self.checked_space, observations, name)
+
     def _situations(self, envs: np.ndarray) -> Situations:
         if self._first[envs].any():
-            read(self.checked_space, self.pool.observations, "the env's first observations")
+            self._check(self.pool.observations, "the env's first observations")
         if self.policy.uses_masks:
             masks = self.pool.action_masks(envs)
             if self._masks is None:

@@ -107,12 +107,17 @@ class Ledger:
         self._longest = 0
         self._cut_at = math.inf
 
+    @property
+    def _n_running(self) -> int:
+        return len(self._keys) - self._n_closed
+
     def run(self, budget: Budget, bar: tqdm) -> None:
         """Add episodes until all that were run so far have used up the budget. The bar counts episodes if that does."""
-        while self._numbers.max() >= 0 or self._wants_more(budget):
-            if self._numbers.max() < 0 and not self.pool.fresh.any():
+        while self._n_running or self._wants_more(budget):
+            if not self._n_running and not self.pool.fresh.any():
                 self.runner.refresh()
-            self._begin_episodes(budget)
+            if self.pool.fresh.any():
+                self._begin_episodes(budget)
             n_closed = self._n_closed
             step = self._step(self._numbers >= 0)
             self._close_episodes(step)
@@ -188,7 +193,7 @@ class Ledger:
 
     def _close_episodes(self, step: Step) -> None:
         self._longest = max(self._longest, int(self.tally.times[self._numbers >= 0].max()))
-        for row in np.flatnonzero(step.over).tolist():
+        for row in step.over.nonzero()[0].tolist():
             env = step.envs[row]
             if self._numbers[env] >= 0:
                 self.tally.close(env, self._numbers[env], step.infos(row))

@@ -17,7 +17,7 @@ from sb3_neural_td.evaluation.controls import ControlVariates, monte_carlo
 from sb3_neural_td.evaluation.episodes import Budget, Episodes, Ledger
 from sb3_neural_td.evaluation.estimator import EPISODE_RETURN, METRIC, VALUE, Estimator, Findings, Settings, progress
 from sb3_neural_td.evaluation.exploration import sometimes_random
-from sb3_neural_td.evaluation.precision import FIRST_LOOK, Targets, next_look
+from sb3_neural_td.evaluation.precision import FIRST_LOOK, Targets, is_precise, next_look
 from sb3_neural_td.evaluation.result import Evaluation
 
 #: The most bytes of steps that are kept for ``data``, and the most where the critic is sure to need them
@@ -29,6 +29,7 @@ CRITIC_SECONDS = 50e-6
 MANY_ENVS = 8
 #: An interval from fewer episodes gets a warning
 FEW_EPISODES = 30
+NOT_REACHED = "The precision was not reached within the budget: raise n_steps or n_episodes."
 #: What wrappers add to ``info``
 VECTOR_KEYS = {"episode", "terminal_observation", "final_obs", "TimeLimit.truncated"}
 
@@ -116,7 +117,7 @@ def _run_until_precise(
         n_steps = ledger.n_steps
         ledger.run(_up_to(plan.budget, n_wanted), bar)
         if ledger.n_steps == n_steps:
-            return episodes, findings, ("The precision was not reached within the budget: raise n_steps or n_episodes.",)
+            return episodes, findings, () if is_precise(targets, findings.estimates) else (NOT_REACHED,)
 
 
 def check_metrics(metrics: tuple[str, ...], results: Iterable[Evaluation]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,12 +10,10 @@ from sb3_neural_td.evaluation.estimator import EPISODE_RETURN, VALUE, find_figur
 from sb3_neural_td.evaluation.statistics import Estimate, Rate
 
 #: The episodes before the first look. An interval from fewer is often narrow by luck, and a rule would stop on just those.
-FIRST_LOOK = 40
+FIRST_LOOK = 50
 #: Each later look comes after this many times the episodes, at least and at most. Few looks give luck few chances.
 LEAST_GROWTH = 1.3
 MOST_GROWTH = 4.0
-#: A look is planned for this many times the episodes that seem to be needed
-SPARE = 1.15
 #: The most episodes that are run only in case an outcome has not shown yet
 MAX_WATCHED = 300
 
@@ -23,12 +22,29 @@ Targets = Mapping[str | None, float]
 
 
 def next_look(targets: Targets, estimates: Mapping[str, Estimate]) -> int | None:
-    """After how many episodes to look again, or None if every figure is precise enough."""
-    needed = max(_episodes_needed(estimates[_figure(name, estimates)], width) for name, width in targets.items())
+    """
+    After how many episodes to look again, or None to stop.
+
+    The figures must be precise enough now, and must have been so one look earlier. The episodes since then were not chosen
+    for being alike, and they dilute the luck of those that were.
+    """
     n = len(estimates[VALUE].samples)
-    if needed <= n:
+    needed = _most_needed(targets, estimates, n)
+    n_before = int(n / LEAST_GROWTH)
+    if needed <= n and n_before > 1 and _most_needed(targets, estimates, n_before) <= n_before:
         return None
-    return math.ceil(np.clip(SPARE * needed, LEAST_GROWTH * n, MOST_GROWTH * n))
+    return math.ceil(np.clip(needed, LEAST_GROWTH * n, MOST_GROWTH * n))
+
+
+def _most_needed(targets: Targets, estimates: Mapping[str, Estimate], n: int) -> float:
+    """As the first n episodes show it."""
+    chosen = [(estimates[_figure(name, estimates)], width) for name, width in targets.items()]
+    return max(_episodes_needed(replace(estimate, samples=estimate.samples[:n]), width) for estimate, width in chosen)
+
+
+def is_precise(targets: Targets, estimates: Mapping[str, Estimate]) -> bool:
+    n = len(estimates[VALUE].samples)
+    return _most_needed(targets, estimates, n) <= n
 
 
 def _figure(name: str | None, estimates: Mapping[str, Estimate]) -> str:

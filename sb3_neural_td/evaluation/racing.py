@@ -1,4 +1,4 @@
-"""Sharing a budget between policies in rounds, and dropping those that are clearly behind."""
+"""Sharing a budget between policies in rounds, and dropping those that are behind."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -45,6 +45,7 @@ def race(n_policies: int, budget: Budget, play: Play, score: Callable[[Outcomes]
         if index == N_ROUNDS or affordable < 1:
             break
         staying = _contenders({place: score(totals[place]) for place in staying})
+        staying = sorted(staying[: _most_staying(n_policies, index)])
         n_episodes = max(_affordable(totals, staying, budget) / (N_ROUNDS - index), 1)
     return staying
 
@@ -57,11 +58,18 @@ def _affordable(totals: dict[int, Outcomes], staying: list[int], budget: Budget)
     return min(steps_left / steps_each_round, episodes_left / len(staying))
 
 
+def _most_staying(n_policies: int, index: int) -> int:
+    """Policies that no test can tell apart would share the steps to the end. So the field narrows by a share each round."""
+    narrowing = (N_FINALISTS / n_policies) ** ((index + 1) / N_ROUNDS)
+    return max(round(n_policies * narrowing), N_FINALISTS)
+
+
 def _contenders(scores: dict[int, Estimate]) -> list[int]:
+    """Those that are not clearly behind, best first."""
     ranked = sorted(scores, key=lambda place: -scores[place].value)
     leader = scores[ranked[0]]
     close = [place for place in ranked[N_FINALISTS:] if not _is_behind(scores[place], leader)]
-    return sorted(ranked[:N_FINALISTS] + close)
+    return ranked[:N_FINALISTS] + close
 
 
 def _is_behind(score: Estimate, leader: Estimate) -> bool:

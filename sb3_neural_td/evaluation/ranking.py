@@ -55,7 +55,7 @@ def compare(
     :param env: As for ``evaluate``. Other processes need an id, or a function or env that can be pickled.
     :param by: The figure to rank by, highest first: "episode_return", "episode_length", "value" or a metric. By default
         the episode return, or the discounted value if ``gamma`` is given or there is no episode return.
-    :param drop_losers: Run the policies in rounds, and give the steps of those that are clearly behind to the others
+    :param drop_losers: Run the policies in rounds, and give the steps of those that fall behind to the others
     :param gamma: By default the models', which must then agree
     :param vec_normalize: One for all the policies, or a list or dict with one for each
     :param n_jobs: Processes for joblib. Inside ``joblib.parallel_config`` its backend is used, Ray's for example.

@@ -104,13 +104,15 @@ def _margins(influences: np.ndarray, error: float, dof: int) -> np.ndarray:
     Student's margins, below and above, for an estimate whose error is the sum of ``influences``.
 
     Returns are often skewed, by a rare failure or a rare success. The side of the long tail is then widened by the
-    first term of the Cornish-Fisher expansion of the t statistic. The other side is left as it is.
+    first term of the Cornish-Fisher expansion of the t statistic. That term sees only as much of the tail as the episodes
+    do, so the side also gets room for one more episode as lopsided as the farthest. The other side is left as it is.
     """
     if error in (0, np.inf):
         return np.full(2, error)
     skew = np.sum((influences / error) ** 3)
     shift = skew * (2 * quantile(np.inf) ** 2 + 1) / 6
-    return error * (quantile(dof) + np.maximum([-shift, shift], 0))
+    lopsided = influences.max() + influences.min()
+    return error * (quantile(dof) + np.maximum([-shift, shift], 0)) + np.maximum([-lopsided, lopsided], 0)
 
 
 def paired_influences(first: Estimate, second: Estimate) -> np.ndarray:
