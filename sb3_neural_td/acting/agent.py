@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_neural_td.acting.normalization import Normalizer, running_moments, space_parts, trained_normalizer
 from sb3_neural_td.acting.policies import Policy, check_policy
 from sb3_neural_td.acting.wrappers import observation_moments
+from sb3_neural_td.encoding.arrays import Tree
 from sb3_neural_td.encoding.spaces import is_image
 
 #: What a model needs only for training. Much of it is large or cannot be sent to another process.
@@ -126,7 +127,7 @@ def _shows_normalization(policy: object, settings: Mapping[str, Any]) -> bool:
     return any(kind == np.float32 or (seen is None and kind.kind == "f") for kind in kinds)  # VecNormalize gives float32
 
 
-def _part(observations: Any, key: str | None) -> Any:
+def _part(observations: Tree, key: str | None) -> Tree:
     return observations.get(key) if isinstance(observations, Mapping) else observations
 
 

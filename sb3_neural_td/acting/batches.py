@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
@@ -73,7 +73,7 @@ def read_all(space: spaces.Space, observations: object, name: str) -> Tree:
     return unread | batch
 
 
-def _unread(rows: Any) -> Tree:
+def _unread(rows: Tree) -> Tree:
     if isinstance(rows, np.ndarray | Mapping):
         return rows
     return np.array(rows) if isinstance(rows[0], np.ndarray) else np.fromiter(rows, object, len(rows))
@@ -87,7 +87,7 @@ def allocate(space: spaces.Space, n: int) -> Tree:
     return np.zeros((n, *(space.shape or ())), space.dtype) if is_numeric(space) else np.empty(n, object)
 
 
-def copy_of(space: spaces.Space, observations: Any) -> Tree:
+def copy_of(space: spaces.Space, observations: Tree) -> Tree:
     """A vector env's observations, in arrays that it will not write into again."""
     if isinstance(space, spaces.Dict):
         return {key: copy_of(part, observations[key]) for key, part in space.items()}
@@ -98,7 +98,7 @@ def copy_of(space: spaces.Space, observations: Any) -> Tree:
     return np.fromiter(observations, object, len(observations))
 
 
-def put(batch: Tree, row: Rows | int, observation: Any) -> None:
+def put(batch: Tree, row: Rows | int, observation: Tree) -> None:
     """Write one observation into a batch. It is cast and broadcast as in SB3's ``DummyVecEnv``."""
     try:
         _put(batch, row, observation)
@@ -106,7 +106,7 @@ def put(batch: Tree, row: Rows | int, observation: Any) -> None:
         raise ValueError(f"The env gave an observation that does not fit its observation_space: {error}") from error
 
 
-def _put(batch: Tree, row: Rows | int, observation: Any) -> None:
+def _put(batch: Tree, row: Rows | int, observation: Tree) -> None:
     if isinstance(batch, np.ndarray):
         batch[row] = copy.deepcopy(observation) if batch.dtype == object else observation
         return

@@ -31,9 +31,11 @@ LIBRARIES = sys.stdlib_module_names | {
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, th.Generator, gym.Space)
 ENVS = (gym.Env, gym.vector.VectorEnv, VecEnv)
 #: The nearest objects that are followed, and the nearest places that are watched
-MAX_OBJECTS, MAX_PLACES = 5000, 256
+MAX_OBJECTS = 5000
+MAX_PLACES = 256
 #: A container or an array with more entries is taken to be a constant table
-MAX_ITEMS, MAX_NUMBERS = 10_000, 2**16
+MAX_ITEMS = 10_000
+MAX_NUMBERS = 2**16
 
 Contents: TypeAlias = list[Any] | bytes
 
@@ -151,7 +153,7 @@ def _parts(item: Any) -> Iterable[object]:
     if isinstance(item, (ModuleType, np.ndarray, th.Tensor, *GENERATORS)):
         return ()
     if isinstance(item, ENVS):
-        return [item.action_space]
+        return [getattr(item, name, None) for name in ("action_space", "single_action_space")]
     if isinstance(item, dict | list | tuple | set | deque):
         return () if len(item) > MAX_ITEMS else list(item.values() if isinstance(item, dict) else item)
     if isinstance(item, CellType | _Globals):

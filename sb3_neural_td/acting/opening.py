@@ -2,13 +2,14 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeAlias
+from typing import Any, SupportsFloat, TypeAlias
 
 import gymnasium as gym
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
 from sb3_neural_td.acting.agent import FRESH_COUNT, LOST, Agent, is_fresh
@@ -85,7 +86,9 @@ def _normalize_inside(env: Env, statistics: Normalizer, stack: ExitStack) -> Non
 
 
 def _fits(statistics: Normalizer, space: spaces.Space) -> bool:
-    moments: dict[Any, Any] = statistics.obs_rms if isinstance(statistics.obs_rms, dict) else {None: statistics.obs_rms}
+    moments: Mapping[Any, RunningMeanStd] = (
+        statistics.obs_rms if isinstance(statistics.obs_rms, dict) else {None: statistics.obs_rms}
+    )
     parts = space_parts(space)
     return all(key in parts and parts[key].shape == each.mean.shape for key, each in moments.items())
 
@@ -131,7 +134,7 @@ def _no_more() -> gym.Env:
 class _KeepFinalObservation(gym.Wrapper):
     """Vector envs that reset at once do not copy the final observation, so an env that reuses its array would lose it."""
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: object) -> tuple[object, SupportsFloat, bool, bool, dict[str, object]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if terminated or truncated:
             observation = copy.deepcopy(observation)

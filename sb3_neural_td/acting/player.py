@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from sb3_neural_td.acting.batches import Situations
-from sb3_neural_td.acting.memory import Contents, Memory
+from sb3_neural_td.acting.memory import ENVS, Contents, Memory
 from sb3_neural_td.acting.policies import BatchPolicy
 from sb3_neural_td.acting.seeding import seeded
 from sb3_neural_td.encoding.arrays import concatenate
@@ -99,7 +99,7 @@ class Player:
 def _reset_method(policy: object) -> Callable[[], object] | None:
     """The ``reset`` of a controller, or of the object whose method the policy is, if it needs no arguments."""
     reset = getattr(getattr(policy, "__self__", policy), "reset", None)
-    if not inspect.ismethod(reset) or (hasattr(reset.__self__, "step") and hasattr(reset.__self__, "observation_space")):
+    if not inspect.ismethod(reset) or isinstance(reset.__self__, ENVS):
         return None
     parameters = inspect.signature(reset).parameters.values()
     named = [parameter for parameter in parameters if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)]

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, cast
 
 import numpy as np
 import torch as th
@@ -60,8 +60,8 @@ class BatchPolicy:
         normalize: Callable[[Tree], Tree] | None = None,
     ) -> None:
         check_policy(policy)
-        self.policy: Any = policy
-        self.network = getattr(policy, "policy", policy)
+        self.policy = cast(Any, policy)
+        self.network = getattr(self.policy, "policy", self.policy)
         #: The part of the observation that holds numbers
         self.observation_space = readable(observation_space)
         self.action_space = action_space
@@ -98,12 +98,10 @@ class BatchPolicy:
         n = situations.n_rows
         seen = self._as_trained(situations.observations)
         if self.batched:
-            actions, state = self._predict_batch(situations._replace(observations=seen), state)
+            chosen, state = self._predict_batch(situations._replace(observations=seen), state)
         else:
-            actions = [self.policy(take(seen, row)) for row in range(n)]
-            if isinstance(actions[0], tuple) and actions[0][-1] is None:
-                raise ValueError("The policy function returned (action, state): pass the model itself, not its predict")
-        actions = read(self.action_space, actions, "the policy's actions", bounded=True)
+            chosen = self._call_each(seen, n)
+        actions = read(self.action_space, chosen, "the policy's actions", bounded=True)
         if len(actions) != n:
             raise ValueError(f"The policy gave {len(actions)} actions for {n} observations")
         return self._explore(actions), state
@@ -115,7 +113,13 @@ class BatchPolicy:
         except ValueError as error:
             raise ValueError(f"The VecNormalize statistics do not fit observations of {self.observation_space}") from error
 
-    def _predict_batch(self, situations: Situations, state: object) -> tuple[Any, object]:
+    def _call_each(self, observations: Tree, n: int) -> list[object]:
+        actions = [self.policy(take(observations, row)) for row in range(n)]
+        if isinstance(actions[0], tuple) and actions[0][-1] is None:
+            raise ValueError("The policy function returned (action, state): pass the model itself, not its predict")
+        return actions
+
+    def _predict_batch(self, situations: Situations, state: object) -> tuple[object, object]:
         n = situations.n_rows
         arguments: dict[str, object] = {"deterministic": self.deterministic or self._epsilon > 0}
         if self.uses_masks:
@@ -144,7 +148,7 @@ class BatchPolicy:
     @contextmanager
     def _fresh_noise(self, n: int) -> Iterator[None]:
         """gSDE repeats its noise until it is reset. Draw anew for each row and call, and leave the model's noise as it was."""
-        actor: Any = getattr(self.network, "actor", self.network)
+        actor = getattr(self.network, "actor", self.network)
         noise = getattr(actor, "action_dist", None)
         if not isinstance(noise, StateDependentNoiseDistribution):
             yield

@@ -1,9 +1,9 @@
 """Reaching the Gymnasium wrappers of each copy of an env, also where the copies live in other processes."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeAlias
 
 import gymnasium as gym
 import numpy as np
@@ -14,6 +14,9 @@ from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_neural_td.acting.buffer import Env
+
+#: Statistics, and a function that replaces them
+Holder: TypeAlias = tuple[list[RunningMeanStd], Callable[[list[RunningMeanStd]], None]]
 
 
 def get_each(env: Env, wrapper: type[gym.Wrapper], name: str) -> list[Any]:
@@ -30,7 +33,7 @@ def get_each(env: Env, wrapper: type[gym.Wrapper], name: str) -> list[Any]:
     return []
 
 
-def set_each(env: Env, name: str, values: list[object]) -> None:
+def set_each(env: Env, name: str, values: Sequence[object]) -> None:
     """Set what ``get_each`` has found."""
     if not values:
         return
@@ -70,9 +73,9 @@ def freeze(env: Env, stack: ExitStack, trained: RunningMeanStd | None) -> None:
             replace([_Frozen(lent or moments) for moments in found])
 
 
-def _holders(env: Env, wrapper: type[gym.Wrapper], name: str) -> list[tuple[list[Any], Callable[[list[Any]], None]]]:
+def _holders(env: Env, wrapper: type[gym.Wrapper], name: str) -> list[Holder]:
     """The statistics of this name in the copies and in each vector wrapper, and a function that replaces them."""
-    holders: list[tuple[list[Any], Callable[[list[Any]], None]]] = []
+    holders: list[Holder] = []
     if isinstance(env, VecEnv):
         env = env.unwrapped  # VecNormalize has an obs_rms too
     while isinstance(env, VectorWrapper):
