@@ -69,9 +69,8 @@ def main() -> None:
     table("Width", "Inputs", "Ours, µs a row", "Autograd", "Speed-up", "Share of peak")
     for width, n_inputs in ((64, 8), (128, 23), (128, 393), (256, 23)):
         update_row(width, n_inputs, peak)
-    print(
-        f"\nReplayTrainer.update on two threads is {twins_wall_seconds(1) / twins_wall_seconds(2):.2f} times as fast as on one."
-    )
+    speed_up = twins_wall_seconds(1) / twins_wall_seconds(2)
+    print(f"\nReplayTrainer.update on two threads is {speed_up:.2f} times as fast as on one.")
 
 
 if __name__ == "__main__":

@@ -33,7 +33,8 @@ def speed() -> None:
     for algorithm in ("DQN", "SAC", "TD3", "DDPG"):
         results = []
         for stock_run, run in pairs(algorithm):
-            stock, ours = stock_run.curves(SEEDS), run.curves(SEEDS)
+            stock = stock_run.curves(SEEDS[:1] if algorithm == "DDPG" else SEEDS)
+            ours = run.curves(SEEDS)
             row(algorithm, run.env_id, f"{run.steps:,}", final_cell(stock), final_cell(ours), speed_up_cell(stock, ours))
             panels[f"{algorithm} {run.env_id}"] = (run.steps, {"stock": stock, "Neural TD": ours})
             results.append((stock, ours))

@@ -112,8 +112,10 @@ class ReplayDefaults:
     #: It is short at first so that values travel fast, and longer later so that they are less noisy.
     memory_share: float = 0.02
     memory_limits: tuple[int, int] = (30, 400)
-    #: Once new rows' errors exceed this share of the targets' variance, work falls with its cube, down to this share
+    #: In shares of the targets' variance: a harmless error at new rows, and a harmless excess over that at old rows.
+    #: Once both are passed, work falls with their cube, down to the last share.
     harmless_noise: float = 0.125
+    harmless_excess: float = 0.02
     least_work: float = 1 / 32
     #: While all rewards are equal, novelty earns this share of one, or this much if they are 0
     novelty_bonus: float = 1e-3

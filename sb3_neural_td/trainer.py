@@ -19,7 +19,7 @@ from sb3_neural_td.defaults import DQN_CRITICS, Use
 from sb3_neural_td.encoding.arrays import Tree, as_column, leaves, n_rows, tree_map
 from sb3_neural_td.encoding.spaces import read
 from sb3_neural_td.training.replay import Replay, Task
-from sb3_neural_td.training.replay_rows import Batch, ReplayRows, array_rows, buffer_rows
+from sb3_neural_td.training.replay_rows import ARRAY_NAMES, Batch, ReplayRows, array_rows, buffer_rows
 
 #: Gives a' for a batch of s', or a' and a bonus for each row
 NextActions: TypeAlias = Callable[[Tree], object]
@@ -108,6 +108,8 @@ class ReplayTrainer:
         :return: The latest report, which is renewed every few hundred steps
         """
         critic = self._critics[0]
+        if policy is not None and not callable(policy):
+            raise ValueError(f"policy must be a function of next observations, got {policy!r}. Give a count as n_new=.")
         if policy is None and not isinstance(critic.action_space, spaces.Discrete):
             raise ValueError(f"Only Discrete actions can be backed up without a policy, got {critic.action_space}")
 
@@ -183,6 +185,8 @@ class ReplayTrainer:
     def _score_policy(self, observations: Tree, policy: NextActions) -> tuple[np.ndarray, Backup]:
         with th.no_grad():
             chosen = policy(self._tensors(observations))
+        if isinstance(chosen, tuple) and (len(chosen) != 2 or chosen[1] is None):
+            raise ValueError("The policy must return the actions alone, or a pair of the actions and a bonus for each row")
         actions, bonus = chosen if isinstance(chosen, tuple) else (chosen, 0.0)
         parts = self._checked_parts(observations, actions, "The policy's next ")
         bonuses = as_column(bonus, "The policy's bonus")
@@ -212,7 +216,7 @@ def _rows_of(buffer: Buffer) -> ReplayRows:
     if isinstance(buffer, ReplayBuffer):
         rows = buffer_rows(buffer)
     elif isinstance(buffer, Transitions):
-        rows = array_rows({field.name: getattr(buffer, field.name) for field in dataclasses.fields(buffer)})
+        rows = array_rows({name: getattr(buffer, name) for name in (*ARRAY_NAMES, "truncated")})
     elif isinstance(buffer, Mapping):
         rows = array_rows(buffer)
     else:

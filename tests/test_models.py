@@ -142,7 +142,9 @@ def test_onnx_export_of_the_values(tmp_path):
 
 
 def test_a_pixel_task_is_learned():
-    model = DQN("CnnPolicy", make_vec_env(catch.ENV_ID, 8, seed=0), buffer_size=8000, gamma=0.9, seed=0).learn(8000)
+    model = DQN(
+        "CnnPolicy", make_vec_env(catch.ENV_ID, 8, seed=0), buffer_size=8000, gamma=0.9, gradient_steps=-1, seed=0
+    ).learn(8000)
     assert np.mean([episode["r"] for episode in model.ep_info_buffer]) > 0  # chance is -0.8
     assert model.replay_buffer.observations.dtype == np.uint8
 

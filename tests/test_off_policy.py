@@ -292,3 +292,17 @@ def test_before_the_first_reward_the_greedy_policy_seeks_unusual_observations():
     trainer.update(rows | {"terminated": np.zeros(2000)}, n_new=3000)
     stay, move = trainer.action_values([0.0])[0]
     assert stay == pytest.approx(-2, rel=0.01) and 1e-4 < move - stay < 1e-3
+
+
+def test_arguments_of_load_count_as_given(tmp_path):
+    SAC("MlpPolicy", guess(), **small()).save(tmp_path / "model")
+    model = SAC.load(tmp_path / "model", guess(), gradient_steps=1, custom_objects={"n_steps": 1}).learn(140)
+    assert model.actor.optimizer.state[model.actor.mu.weight]["step"] == 10
+    assert model.logger.name_to_value["critic/n_steps"] == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_dqn_can_be_traced():
+    model, obs = DQN("MlpPolicy", guess(action_space=THREE), **small()).learn(200), th.linspace(80, 120, 9)[:, None]
+    expected = model.critic.action_values(obs)
+    assert th.jit.trace(model.q_net, obs[:2])(obs).numpy() == pytest.approx(expected, abs=1e-4) and np.ptp(expected) > 1

@@ -198,6 +198,7 @@ def test_a_few_new_rows_do_not_overwrite_what_a_full_buffer_taught():
         ({"actions": np.full(2000, 2)}, "outside the space"),
         ({"terminated": np.full(2000, 0.5)}, "0 or 1"),
         ({"terminated": None}, r"\['terminated'\] are missing"),
+        ({"truncations": np.zeros(2000)}, r"\['truncations'\] are unknown"),
         ({"actions": np.zeros(7)}, "actions has 7 rows"),
     ],
 )
@@ -228,7 +229,7 @@ def test_noisy_targets_get_less_work_unless_it_is_given(noise, options, share):
     for n in range(104, 2001, 8):
         trainer.update({name: column[:n] for name, column in arrays.items()}, n_new=8)
     assert trainer.schedule.noise.work_share == share
-    assert share / 2 < trainer.critics[0].n_updates / (1900 * 128) < 3 * share
+    assert share / 2 < trainer.critics[0].n_updates / (1900 * 128) < 6 * share
 
 
 @pytest.mark.learning

@@ -52,6 +52,9 @@ class QScores(th.nn.Module):
             return scores.argmax(1)
         return th.multinomial((scores / self.temperature).softmax(1), 1)[:, 0]
 
+    def save(self, path: object) -> None:
+        raise NotImplementedError("q_net is only a view of the critic: use model.policy.save or model.critic.save")
+
     def set_training_mode(self, mode: bool) -> None:
         self.training = mode
 

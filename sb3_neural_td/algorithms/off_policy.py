@@ -6,12 +6,12 @@ import os
 from abc import abstractmethod
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_neural_td.acting.normalization import set_for_now
@@ -26,6 +26,8 @@ from sb3_neural_td.storage.files import atomic_write
 from sb3_neural_td.trainer import ReplayTrainer
 from sb3_neural_td.training.replay import Task
 from sb3_neural_td.training.replay_rows import Batch, ReplayRows, buffer_rows
+
+SelfOffPolicy = TypeVar("SelfOffPolicy", bound="OffPolicyMixin")
 
 
 class ReplayPolicy(WithCritic):
@@ -82,14 +84,23 @@ class OffPolicyMixin(NeuralTDAlgorithm, OffPolicyAlgorithm):
             self.given_arguments = [*stock_arguments[: len(args)], *kwargs]
         super().__init__(*args, **kwargs)
 
+    @classmethod
+    def load(cls: type[SelfOffPolicy], *args: Any, **kwargs: Any) -> SelfOffPolicy:
+        """As in SB3. Arguments given here count as given by the script."""
+        model = super().load(*args, **kwargs)
+        if model.given_arguments is not None:
+            model.given_arguments = sorted({*model.given_arguments, *kwargs, *(kwargs.get("custom_objects") or ())})
+        return model
+
     def _is_silent_on(self, name: str, stock_default: object) -> bool:
         """Whether the script neither gave an argument nor set the attribute later."""
         return self.given_arguments is not None and name not in self.given_arguments and getattr(self, name) == stock_default
 
     def _setup_model(self) -> None:
         n_steps = self.n_steps
-        if isinstance(self.observation_space, spaces.Dict) and self.replay_buffer_class is None:
-            n_steps = 1  # SB3 has no n-step buffer for a Dict, and the critics read the steps from the plain one
+        gets_dict_buffer = self.replay_buffer_class is None and isinstance(self.observation_space, spaces.Dict)
+        if gets_dict_buffer or self.replay_buffer_class in (ReplayBuffer, DictReplayBuffer):
+            n_steps = 1  # SB3 would refuse or warn, but the critics read the steps from a plain buffer
         with set_for_now(self, n_steps=n_steps):
             super()._setup_model()
 

@@ -112,7 +112,7 @@ class Units(nn.Module):
 
     @property
     def clip_obs(self) -> float:
-        return float(self._statistics(self.keys[0])[2].max())
+        return float(self._statistics(self.keys[0])[2].max()) if self.keys else IDENTITY[2]
 
     @property
     def obs_rms(self) -> RunningMeanStd | dict[str, RunningMeanStd]:

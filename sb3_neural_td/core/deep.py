@@ -70,7 +70,7 @@ class DeepNetwork(Network):
         return list(weights.split([(n + 1) * m for m, n in self.shapes]))
 
     def forward(self, inputs: Inputs) -> th.Tensor:
-        n_codes = inputs.columns.shape[1] - bool(self.n_choices)
+        n_codes = inputs.columns.shape[1] - min(self.n_choices, 1)
         n_dense = inputs.values.shape[1] - inputs.columns.shape[1]
         (matrix, biases), *layers = (
             (ball[: m * n].view(m, n), ball[m * n :])
@@ -88,7 +88,7 @@ class DeepNetwork(Network):
     def _rows(self, inputs: Inputs, rows: np.ndarray | slice) -> np.ndarray:
         """Rows as the kernel takes them, with their one-hot codes written out."""
         values = inputs.values[rows]
-        n_codes = inputs.columns.shape[1] - bool(self.n_choices)
+        n_codes = inputs.columns.shape[1] - min(self.n_choices, 1)
         if not n_codes:
             return values
         n_dense = values.shape[1] - inputs.columns.shape[1]

@@ -1,35 +1,40 @@
-"""How much of the targets is noise, measured on rows that the critic has not yet seen."""
+"""Whether a critic is learning noise by heart, from its errors at rows that it has and has not seen."""
 
 import numpy as np
 
 from sb3_neural_td.defaults import REPLAY
 
-#: The measure is a mean over about so many rows
-MEMORY = 200
+#: The error at new rows is a mean over about so many, and its excess over that at old rows, which is noisier, over so many
+ERROR_MEMORY = 200
+EXCESS_MEMORY = 1000
 #: Squared errors are cut here, so that a rare surprise does not count as noise
 LARGEST_SQUARE = 4.0
 
 
 class NoiseGauge:
-    """Where targets are mostly noise, each further pass over a row only learns that noise by heart."""
+    """Where targets are mostly noise, each further pass over a row makes the values at new rows worse."""
 
     def __init__(self) -> None:
         self.unexplained = 0.0
+        self.excess = 0.0
         self.n_rows = 0
 
-    def observe(self, errors: np.ndarray, scale: float) -> None:
-        """
-        Take in the errors at two or more new rows. What they have in common is the critic's lag, and is left out.
-
-        :param scale: The size of the targets' spread, or of the rewards if that is more
-        """
-        self.n_rows = min(self.n_rows + len(errors), MEMORY + len(errors))
-        squares = np.minimum(np.square((errors - errors.mean()) / scale), LARGEST_SQUARE)
-        self.unexplained += (float(squares.mean()) - self.unexplained) * len(errors) / self.n_rows
+    def observe(self, new_errors: np.ndarray, old_errors: np.ndarray) -> None:
+        """Take in the errors at two or more new rows and at as many old ones, in units of the targets' spread."""
+        n = len(new_errors)
+        self.n_rows += n
+        unexplained = _variance(new_errors)
+        excess = unexplained - _variance(old_errors)
+        self.unexplained += (unexplained - self.unexplained) * n / min(self.n_rows, ERROR_MEMORY + n)
+        self.excess += (excess - self.excess) * n / min(self.n_rows, EXCESS_MEMORY + n)
 
     @property
     def work_share(self) -> float:
-        """The share of the usual work that such targets are worth."""
-        if self.unexplained <= REPLAY.harmless_noise:
-            return 1.0
-        return max((REPLAY.harmless_noise / self.unexplained) ** 3, REPLAY.least_work)
+        """The share of the usual work to do. It falls only if new rows' errors are large, and larger than old rows'."""
+        overfit = min(self.unexplained / REPLAY.harmless_noise, self.excess / REPLAY.harmless_excess)
+        return max(max(overfit, 1.0) ** -3, REPLAY.least_work)
+
+
+def _variance(errors: np.ndarray) -> float:
+    """What the errors have in common is the critic's lag, and is left out."""
+    return float(np.minimum(np.square(errors - errors.mean()), LARGEST_SQUARE).mean())

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 import torch as th
@@ -39,7 +40,7 @@ class Task:
     :param n_steps: The length of the traces, or None to let the data decide
     :param largest_reward: Each step's reward is cut to ± this
     :param follows: As for ``Trace``. It makes a trace of any length right, whoever made the data.
-    :param spares_noise: Do less than ``updates_per_step`` while the targets are mostly noise
+    :param spares_noise: Do less than ``updates_per_step`` while the deep network is learning noise by heart
     """
 
     parts: Callable[[Batch], list[np.ndarray]]
@@ -62,6 +63,8 @@ class Replay:
         self.updates_per_step = options.updates_per_step
         self.block = _block_size(options)
         self.report: Report | None = None
+        #: Of the blocks since that report
+        self.bound_fractions: list[float] = []
         self.owed = 0.0
         #: The count of updates at which the scales and the traces are next looked at
         self.check_at = 0.0
@@ -72,7 +75,8 @@ class Replay:
         self.novelty_weight = 0.0
         self.n_actor_draws = 0
         self.noise = NoiseGauge()
-        #: Where the buffer ended at the latest block
+        #: Where the buffer ended at the latest call, and at the latest block
+        self.asked_end: int | None = None
         self.seen_end: int | None = None
 
     def pace(self, rows: ReplayRows) -> float:
@@ -98,7 +102,9 @@ class Replay:
 
     def train(self, rows: ReplayRows, task: Task, n_steps: float) -> Report | None:
         """Do the work owed for ``n_steps`` env steps, in whole blocks. Return the report of the latest check."""
-        owed = self.owed + n_steps * self.updates_per_step * self.pace(rows) * self.noise.work_share
+        share = self.noise.work_share if rows.end != self.asked_end else 1.0  # work without new rows is asked for on purpose
+        self.asked_end = rows.end
+        owed = self.owed + n_steps * self.updates_per_step * self.pace(rows) * share
         while owed > 0:
             self._train_block(rows, task)
             owed -= self.block
@@ -118,18 +124,20 @@ class Replay:
         if checks:
             self._check(rows, task, rng)
         n_unseen = 0
-        if task.spares_noise and self.seen_end is not None:
+        if task.spares_noise and self.seen_end is not None and self.learner.options.network == "deep":
             n_unseen = min(rows.count_new(self.seen_end), self.block // UNSEEN_SHARE)
         batch = rows.draw(self.block, rng, self.trace(task), n_unseen)
         parts, targets = self._backed_up(batch, task)
         self.seen_end = rows.end
         if n_unseen > 1:
-            values = self.critics[0].values([part[:n_unseen] for part in parts])
-            self.noise.observe(targets[:n_unseen] - values, max(self.learner.units.scale, rms(batch.mean_rewards)))
+            rows_measured = slice(2 * n_unseen)
+            errors = targets[rows_measured] - self.critics[0].values([part[rows_measured] for part in parts])
+            errors /= max(self.learner.units.scale, rms(batch.mean_rewards))
+            self.noise.observe(errors[:n_unseen], errors[n_unseen:])
         if checks:
             self.report = self._measure_and_regress(parts, targets)
         else:
-            self._regress(parts, targets)
+            self.bound_fractions.append(self._regress(parts, targets))
 
     def _backed_up(self, batch: Batch, task: Task) -> tuple[list[np.ndarray], np.ndarray]:
         check_finite(batch.rewards, "A sample of the replay buffer's rewards")
@@ -167,7 +175,8 @@ class Replay:
 
     def _measure_and_regress(self, parts: list[np.ndarray], targets: np.ndarray) -> Report:
         errors = self.critics[0].errors(parts, targets)
-        bound_fraction = self._regress(parts, targets)
+        bound_fraction = fmean([*self.bound_fractions, self._regress(parts, targets)])
+        self.bound_fractions.clear()
         return Report(len(targets), *errors, self.learner.network.distance(), bound_fraction)
 
     def _regress(self, parts: list[np.ndarray], targets: np.ndarray) -> float:

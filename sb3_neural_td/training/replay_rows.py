@@ -10,7 +10,7 @@ from stable_baselines3.common import buffers
 
 from sb3_neural_td.core.simd import compiled
 from sb3_neural_td.defaults import REPLAY
-from sb3_neural_td.encoding.arrays import Tree, as_array, as_column, as_flags, leaves, n_rows, take, tree_map
+from sb3_neural_td.encoding.arrays import Tree, as_array, as_column, as_flags, as_tree, leaves, n_rows, take, tree_map
 
 #: Buffers whose arrays are read directly. Any other class is asked for samples, because it may relabel or weigh them.
 PLAIN_BUFFERS = (buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer)
@@ -277,9 +277,11 @@ def buffer_rows(buffer: buffers.ReplayBuffer) -> ReplayRows:
 
 def array_rows(arrays: Mapping[str, object]) -> ReplayRows:
     """The rows of plain arrays, oldest first. Only the rows that are drawn are checked, so the cost is not their number."""
+    unknown = sorted(arrays.keys() - {*ARRAY_NAMES, "truncated"})
     missing = [name for name in ARRAY_NAMES if arrays.get(name) is None]
-    if missing:
-        raise ValueError(f"The arrays must have the keys {list(ARRAY_NAMES)}, and may have 'truncated'; {missing} are missing")
+    if missing or unknown:
+        fault = f"{missing} are missing" if missing else f"{unknown} are unknown"
+        raise ValueError(f"The arrays must have the keys {list(ARRAY_NAMES)}, and may have 'truncated'; {fault}")
     given = [name for name in (*ARRAY_NAMES, "truncated") if arrays.get(name) is not None]
     columns = {name: _as_tree(arrays[name], name) for name in given}
     size = len(columns["rewards"])
@@ -308,4 +310,6 @@ def array_rows(arrays: Mapping[str, object]) -> ReplayRows:
 
 
 def _as_tree(column: object, name: str) -> Tree:
+    if isinstance(column, list):
+        return as_tree(column, name, len(column))
     return tree_map(lambda part: np.atleast_1d(as_array(part, name)), column)
