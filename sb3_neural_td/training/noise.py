@@ -9,6 +9,8 @@ ERROR_MEMORY = 200
 EXCESS_MEMORY = 1000
 #: Squared errors are cut here, so that a rare surprise does not count as noise
 LARGEST_SQUARE = 4.0
+#: If the rewards' variance is below this share of the error's, the error is more likely something still to be learned
+LEAST_REWARD_SHARE = 0.03
 
 
 class NoiseGauge:
@@ -17,12 +19,14 @@ class NoiseGauge:
     def __init__(self) -> None:
         self.unexplained = 0.0
         self.excess = 0.0
+        self.reward_variance = 0.0
         self.n_rows = 0
 
-    def observe(self, new_errors: np.ndarray, old_errors: np.ndarray) -> None:
-        """Take in the errors at two or more new rows and at as many old ones, in units of the targets' spread."""
+    def observe(self, new_errors: np.ndarray, old_errors: np.ndarray, rewards: np.ndarray) -> None:
+        """Take in the errors at two or more new rows and as many old ones, and rewards, in units of the targets' spread."""
         n = len(new_errors)
         self.n_rows += n
+        self.reward_variance = _variance(rewards)
         unexplained = _variance(new_errors)
         excess = unexplained - _variance(old_errors)
         self.unexplained += (unexplained - self.unexplained) * n / min(self.n_rows, ERROR_MEMORY + n)
@@ -31,6 +35,8 @@ class NoiseGauge:
     @property
     def work_share(self) -> float:
         """The share of the usual work to do. It falls only if new rows' errors are large, and larger than old rows'."""
+        if self.reward_variance < LEAST_REWARD_SHARE * self.unexplained:
+            return 1.0
         overfit = min(self.unexplained / REPLAY.harmless_noise, self.excess / REPLAY.harmless_excess)
         return max(max(overfit, 1.0) ** -3, REPLAY.least_work)
 

@@ -132,8 +132,8 @@ class Replay:
         if n_unseen > 1:
             rows_measured = slice(2 * n_unseen)
             errors = targets[rows_measured] - self.critics[0].values([part[rows_measured] for part in parts])
-            errors /= max(self.learner.units.scale, rms(batch.mean_rewards))
-            self.noise.observe(errors[:n_unseen], errors[n_unseen:])
+            scale = max(self.learner.units.scale, rms(batch.mean_rewards))
+            self.noise.observe(errors[:n_unseen] / scale, errors[n_unseen:] / scale, batch.mean_rewards / scale)
         if checks:
             self.report = self._measure_and_regress(parts, targets)
         else:
