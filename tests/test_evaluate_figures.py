@@ -1,5 +1,7 @@
 """The figures of ``evaluate`` beside the discounted value, and the budgets that it takes."""
 
+from dataclasses import replace
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -182,6 +184,12 @@ def test_a_precision_is_reached_with_few_episodes_to_spare():
     assert np.ptp(evaluate(idle, Game, precision={"is_success": 0.08}, seed=0).metrics["is_success"].interval) <= 0.16
     short = evaluate(idle, lambda: Clock((1, 21)), precision=1, n_episodes=50, seed=0)
     assert short.n_episodes == 50 and "not reached" in str(short)
+
+
+def test_a_critic_that_explains_the_known_episodes_does_not_end_a_run_early():
+    explained = Estimate(np.random.default_rng(0).normal(0, 0.1, 60))
+    assert next_look({None: 1}, {"value": explained}) is None
+    assert next_look({None: 1}, {"value": replace(explained, extent=50)}) == 150
 
 
 @pytest.mark.parametrize(

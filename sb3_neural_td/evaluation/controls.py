@@ -195,6 +195,7 @@ def _count_resets(samples: np.ndarray, luck: np.ndarray, start_values: np.ndarra
 
 def _subtract_luck(plain: Estimate, luck: np.ndarray, start_values: np.ndarray, fresh_values: np.ndarray | None) -> Estimate:
     """:param fresh_values: From ``CrossFit.fresh_values``; None leaves the luck of the start in"""
+    plain = replace(plain, extent=float(np.ptp(plain.samples)))
     if fresh_values is None:
         return replace(plain, samples=plain.samples - np.sum(control_coefficients(plain.samples, luck) * luck, axis=1))
     folds = np.arange(len(start_values)) % len(fresh_values)

@@ -59,12 +59,14 @@ class Estimate:
     :param other_variance: Of errors that are independent of the episodes
     :param bias: An allowance for bias, added to each side of the interval
     :param keys: Samples of two estimates that have the same key share their luck. By default the key is the place.
+    :param extent: How far apart the episodes' own figures lie, where luck has been subtracted from ``samples``
     """
 
     samples: np.ndarray
     other_variance: float = 0.0
     bias: float = 0.0
     keys: np.ndarray | None = None
+    extent: float | None = None
 
     @property
     def value(self) -> float:
