@@ -27,7 +27,7 @@ PROGRAM = "sb3-neural-td"
 WARNING = "SB3's zip and pickle files can run code when they are loaded: use only files that you trust."
 #: Arguments that go to ``evaluate`` and ``compare`` under the same name
 SHARED = (
-    *("data", "gamma", "n_steps", "n_episodes", "precision", "metrics", "n_envs", "use_critic"),
+    *("data", "horizon", "gamma", "n_steps", "n_episodes", "precision", "metrics", "n_envs", "use_critic"),
     *("deterministic", "seed", "exploration", "vec_normalize", "progress_bar"),
 )
 #: The copies inside a ``VecEnv`` wrapper, unless --n-envs is given
@@ -46,7 +46,7 @@ def _shared_arguments() -> _Parser:
     source = shared.add_mutually_exclusive_group(required=True)
     source.add_argument("--env", metavar="ID", help="a Gymnasium id; MODULE:ID imports the module that registers it")
     source.add_argument(
-        "--data", metavar="FILE", help="a replay buffer, an .npz of transitions, or a local Minari dataset's id"
+        "--data", metavar="FILE", help="a replay buffer, a table (CSV, Parquet, HDF5, .npz), or a Minari dataset's id"
     )
     add = shared.add_argument
     add("--env-kwargs", nargs="+", default=[], metavar="NAME=VALUE", help="for gymnasium.make; RL Zoo's NAME:VALUE works too")
@@ -64,6 +64,7 @@ def _shared_arguments() -> _Parser:
     add("--metrics", nargs="+", default=[], metavar="KEY", help="keys of info to sum over each episode")
     add("--n-envs", type=int, metavar="N", help="the most copies of the env to run side by side")
     add("--use-critic", action=argparse.BooleanOptionalAction, help="whether the critic narrows the intervals")
+    add("--horizon", type=int, metavar="N", help="with --data, the time limit in steps (default: none)")
     add("--gamma", type=float, help="the discount (default: the model's)")
     add("--deterministic", action="store_true", help="take the most likely actions")
     add("--exploration", type=float, default=0.0, metavar="P", help="chance of a random action in half of the steps")

@@ -18,6 +18,7 @@ from benchmarks.tabular import Table, TablePolicy
 from sb3_neural_td import Transitions, collect
 from sb3_neural_td.data.logs import read_logs
 from sb3_neural_td.evaluation import evaluate
+from sb3_neural_td.evaluation.starts import find_starts, linked
 
 QUICK = {"seed": 0, "critic_kwargs": {"max_updates": 5000, "width": 64}}
 LOGGER = Linear((0.5, 1.0), 1.0)
@@ -45,16 +46,14 @@ def test_the_value_is_the_evaluated_policys_and_has_no_time_limit(logs):
     assert result.monte_carlo is None and "no time limit" in str(result)
 
 
-def test_a_badly_trained_critic_is_corrected(lake):
+def test_a_table_is_solved_with_and_without_a_time_limit(lake):
     table, data = lake
     chances = table.epsilon_greedy(0.1)
-    good, bad = (
-        evaluate(TablePolicy(chances), data=data, seed=0, critic_kwargs=kwargs) for kwargs in ({}, {"max_updates": 100})
-    )
-    truth = table_value(table, chances, 3000)
-    assert good.interval[0] < truth < good.interval[1] and np.ptp(good.interval) < 0.5 * truth
-    assert bad.v(0)[0] < 0.5 * truth and bad.value == pytest.approx(good.value, rel=1e-3)
-    assert good.critic.action_values([14])[0] == pytest.approx(table.q(chances)[14], abs=0.15)
+    for horizon in (20, None):
+        result = evaluate(TablePolicy(chances), data=data, horizon=horizon, seed=0)
+        truth = table_value(table, chances, horizon or 3000)
+        assert result.interval[0] < truth < result.interval[1] and np.ptp(result.interval) < 0.5 * truth
+    assert result.critic.action_values([14])[0] == pytest.approx(table.q(chances)[14], abs=0.15)
 
 
 def test_a_rare_large_reward_is_valued_at_its_mean():
@@ -79,14 +78,15 @@ def test_poor_coverage_withholds_the_interval(logs):
         assert result.interval is None and "extrapolation" in str(result) and result.to_dict()["interval"] is None
 
 
-def test_shuffled_rows_need_their_starts(lake):
+def test_shuffled_rows_need_their_starts_unless_they_remember_them(lake):
     table, data = lake
-    policy, shuffled = TablePolicy(table.epsilon_greedy(0.0)), data[np.random.default_rng(0).permutation(len(data))]
+    policy = TablePolicy(table.epsilon_greedy(0.0))
+    shuffled = data[np.random.default_rng(0).permutation(len(data))]
+    bare = replace(shuffled, successors=None, midway=None)
     with pytest.raises(ValueError, match="starts="):
-        evaluate(policy, data=shuffled, **QUICK)
-    assert evaluate(policy, data=shuffled, starts=0, **QUICK).value == pytest.approx(
-        evaluate(policy, data=data, **QUICK).value
-    )
+        evaluate(policy, data=bare, **QUICK)
+    values = [evaluate(policy, data=bare, starts=0, **QUICK).value, evaluate(policy, data=shuffled, **QUICK).value]
+    assert values == pytest.approx([evaluate(policy, data=data, **QUICK).value] * 2)
 
 
 def test_files_and_mistakes(logs, tmp_path):
@@ -133,7 +133,9 @@ def test_a_replay_buffer_gives_what_the_envs_saw(size, tmp_path):
     data, seen = logs.transitions, np.stack(env.get_attr("rows"), axis=1).reshape(64, -1)[-size:]
     columns = [data.observations, data.actions, data.next_observations, data.rewards, data.terminated, data.truncated]
     assert np.column_stack(columns) == pytest.approx(seen, abs=1e-5)
-    assert list(logs.episodes()[1]) == [row - 64 + len(seen) for row in range(64 - len(seen), 64) if row // 2 % 7 == 0]
+    assert list(find_starts(linked(data), False).rows) == [
+        row - 64 + len(seen) for row in range(64 - len(seen), 64) if row // 2 % 7 == 0
+    ]
     raw = replace(data, actions=seen[:, 3:4], successors=None)
     results = [evaluate(model, data=source, **QUICK) for source in (model.replay_buffer, raw)]
     assert results[0].q(seen[:5, :3], seen[:5, 3]) == pytest.approx(results[1].q(seen[:5, :3], seen[:5, 3]), rel=1e-3)
@@ -176,7 +178,7 @@ def test_a_diverging_critic_is_restrained_and_reported():
     result = evaluate(
         lambda observation: [0.0], data=data, gamma=0.9, starts=[0.5], seed=0, critic_kwargs={"max_updates": 50_000}
     )
-    assert result.interval is None and "diverged" in str(result)
+    assert result.interval is None and "extrapolation" in str(result)
     assert abs(result.value) <= 10 and result.critic.options.radius == 15
 
 

@@ -1,11 +1,12 @@
-"""Logged experience, in the forms that users hold it: transitions, SB3 replay buffers and Minari datasets."""
+"""Logged experience, in the forms that users hold it: transitions, tables, SB3 replay buffers and Minari datasets."""
 
 import os
 import pickle
 import re
 import sys
 import zipfile
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,22 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 
+from sb3_neural_td.data.table import USUAL_NAMES
+from sb3_neural_td.data.table_files import is_table_file
 from sb3_neural_td.data.transitions import Transitions
 from sb3_neural_td.encoding.arrays import Tree, concatenate, take, tree_map
 from sb3_neural_td.extras import naming_extras
 from sb3_neural_td.storage.files import reading
 
-#: Rows are out of order if more than this share of those that do not end an episode have no successor
-BROKEN_LINKS = 0.25
+#: If more than this share of a buffer's rows do not lead to the next, its order is not SB3's
+BROKEN_LINKS = 0.5
+#: SB3 begins with random actions, some of which it stores beyond this on both sides
+NEAR_BOUND = 0.9
+ROUNDING = 1e-5
+UNCLEAR_UNITS = (
+    "The buffer's actions could be scaled to [-1, 1], as SB3 stores them and as they were read, or be in the env's units. "
+    "Pass them as Transitions, in the env's units, to get an interval."
+)
 MINARI_ID = re.compile(r"[\w/-]+-v\d+")
 
 
@@ -28,39 +38,26 @@ class Logs:
     """
     Transitions in the env's units, and what their source knows about them.
 
-    :param midway: Rows that follow no other row, and yet do not begin an episode
     :param notes: What a reader of results should know about the source
+    :param doubts: Why no interval can be given from it
     """
 
     transitions: Transitions
     observation_space: Any = None
     action_space: Any = None
-    midway: tuple[int, ...] = ()
     notes: tuple[str, ...] = ()
-
-    def episodes(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's episode, numbered from 0, and the rows that begin one: none, if the rows are not in order."""
-        data = self.transitions
-        links = data.next_steps()
-        heads = np.arange(len(data))
-        heads[links[links >= 0]] = np.flatnonzero(links >= 0)
-        while not np.array_equal(heads, heads[heads]):
-            heads = heads[heads]
-        starts, numbers = np.unique(heads, return_inverse=True)
-        going_on = ~(data.terminated | data.truncated)
-        shuffled = np.sum(going_on & (links < 0)) > BROKEN_LINKS * going_on.sum()
-        return numbers, starts[:0] if shuffled else np.setdiff1d(starts, self.midway)
+    doubts: tuple[str, ...] = ()
 
 
 def read_logs(source: object) -> Logs:
     """
-    :param source: ``Transitions`` or their .npz file, an SB3 ``ReplayBuffer`` or its file, or a Minari dataset or the id of
-        a local one. Loading a replay buffer's file can run code.
+    :param source: ``Transitions``, an SB3 ``ReplayBuffer``, a table with the usual names of columns, a file of one of these,
+        or a Minari dataset or the id of a local one. Loading a replay buffer's file can run code.
     """
     if isinstance(source, str | os.PathLike):
         source = _load(source)
-    if isinstance(source, Logs):
-        return source
+    if isinstance(source, Mapping) or hasattr(source, "iloc"):
+        source = _from_table(source)
     if isinstance(source, Transitions):
         return Logs(source)
     if isinstance(source, ReplayBuffer):
@@ -68,7 +65,7 @@ def read_logs(source: object) -> Logs:
     if "minari" in sys.modules and isinstance(source, sys.modules["minari"].MinariDataset):
         return read_minari(source)
     raise ValueError(
-        f"data must be Transitions, a ReplayBuffer, a Minari dataset or a file of one, got {type(source).__name__}"
+        f"data must be Transitions, a ReplayBuffer, a table, a Minari dataset or a file of one, got {type(source).__name__}"
     )
 
 
@@ -80,14 +77,33 @@ def _load(source: str | os.PathLike) -> object:
         return minari.load_dataset(str(source), download=False)
     if path is None:
         raise FileNotFoundError(f"There is no data file {source}")
-    if path.suffix == ".npz" or zipfile.is_zipfile(path):
+    if is_table_file(path) and not _holds_transitions(path):
+        return _from_table(path)
+    if zipfile.is_zipfile(path):
         return Transitions.load(path)
     with reading(path, "a saved replay buffer") as file:
         return pickle.load(file)
 
 
+def _holds_transitions(path: Path) -> bool:
+    """Whether it is an .npz from ``Transitions.save``, or one with their fields and no id of episodes or time."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        names = {name.removesuffix(".npy") for name in archive.namelist()}
+    of_tables = {*USUAL_NAMES["truncated"], *USUAL_NAMES["episodes"], *USUAL_NAMES["time"]} - {"truncated"}
+    return "layout" in names or ({"next_observations", "terminated"} <= names and not names & of_tables)
+
+
+def _from_table(table: object) -> Transitions:
+    """d3rlpy keeps Discrete actions as a column of shape (n, 1)."""
+    data = Transitions.from_table(table)
+    is_column = isinstance(data.actions, np.ndarray) and data.actions.dtype.kind in "iu" and data.actions.shape[1:] == (1,)
+    return replace(data, actions=data.actions[:, 0]) if is_column else data
+
+
 def read_replay_buffer(buffer: ReplayBuffer) -> Logs:
-    """Oldest rows first, with Box actions scaled back from [-1, 1]. SB3 stores the rest in raw units."""
+    """Oldest rows first. SB3 stores Box actions scaled to [-1, 1], and the rest in raw units."""
     size = buffer.buffer_size
     n_envs = buffer.n_envs
     shared = buffer.optimize_memory_usage
@@ -101,11 +117,13 @@ def read_replay_buffer(buffer: ReplayBuffer) -> Logs:
 
     space = buffer.action_space
     actions = rows(buffer.actions).reshape(-1, *space.shape or ())
+    doubts: tuple[str, ...] = ()
     if isinstance(space, spaces.Box):
-        actions = (space.low + 0.5 * (actions + 1) * (space.high - space.low)).clip(space.low, space.high)
+        actions, doubts = _in_env_units(actions, space)
     done = rows(buffer.dones) > 0
     timeouts = rows(buffer.timeouts) > 0
     following = np.arange(len(actions)) + n_envs
+    has_wrapped = buffer.full and (buffer.pos > 0 or shared or done.sum() > n_envs)
     data = Transitions(
         observations=rows(buffer.observations),
         actions=actions,
@@ -114,11 +132,24 @@ def read_replay_buffer(buffer: ReplayBuffer) -> Logs:
         terminated=done & ~timeouts,
         truncated=done & timeouts,
         successors=np.where(following < len(actions), following, -1),
+        midway=np.arange(len(actions)) < n_envs if has_wrapped else None,
     )
-    wrapped = buffer.full and (buffer.pos > 0 or shared or done.sum() > n_envs)
+    if np.mean((data.next_steps() < 0) & ~done) > BROKEN_LINKS:  # filled by hand, with the rows of several envs in turn
+        data = replace(data, successors=None)
     notes = ("The buffer does not record time limits, so every episode end counts as a termination.",)
-    midway = tuple(range(n_envs)) if wrapped else ()
-    return Logs(data, buffer.observation_space, space, midway, () if buffer.handle_timeout_termination else notes)
+    return Logs(data, buffer.observation_space, space, () if buffer.handle_timeout_termination else notes, doubts)
+
+
+def _in_env_units(actions: np.ndarray, space: spaces.Box) -> tuple[np.ndarray, tuple[str, ...]]:
+    """A buffer that was filled by hand holds them in those units already. Their range tells which, or a doubt is returned."""
+    could_be_scaled = space.is_bounded() and np.abs(actions).max() <= 1 + ROUNDING
+    could_be_raw = ((actions >= space.low - ROUNDING) & (actions <= space.high + ROUNDING)).all()
+    is_small_box = space.low.min() >= -1 and space.high.max() <= 1  # scaled actions would have left it
+    if not could_be_scaled or (could_be_raw and is_small_box):
+        return actions, ()
+    is_unclear = could_be_raw and (actions.min() > -NEAR_BOUND or actions.max() < NEAR_BOUND)
+    unscaled = (space.low + 0.5 * (actions + 1) * (space.high - space.low)).clip(space.low, space.high)
+    return unscaled, (UNCLEAR_UNITS,) if is_unclear else ()
 
 
 def read_minari(dataset: Any) -> Logs:

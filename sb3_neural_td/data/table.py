@@ -216,9 +216,7 @@ def _gather(cells: Cells, names: Names, rows: np.ndarray) -> Tree:
     parts = [_filled(cells, name, rows) for name in names]
     if len(parts) > 1:
         return np.hstack([part.reshape(len(rows), -1) for part in parts])
-    (part,) = parts
-    is_category = isinstance(part, np.ndarray) and part.dtype.kind in "iu" and part.shape[1:] == (1,)
-    return part[:, 0] if is_category else part
+    return parts[0]
 
 
 def _filled(cells: Cells, name: str, rows: np.ndarray) -> Tree:

@@ -16,7 +16,7 @@ FALSE = ("false", "f", "no", "n", "off", "falsch", "faux", "falso", "nein", "non
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "none", "null")
 WORDS = dict.fromkeys(TRUE, 1.0) | dict.fromkeys(FALSE, 0.0) | dict.fromkeys(MISSING, np.nan)
 #: Dates that are not in ISO's order. Each may be followed by a time of day.
-DATE_FORMATS = ("%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%Y/%m/%d")
+DATE_FORMATS = ("%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%Y/%m/%d", "%d %b %Y")
 CLOCK_FORMATS = ("", " %H:%M", " %H:%M:%S")
 
 
@@ -86,7 +86,7 @@ class Cells:
     def _parse(self, name: str, row: int, text: str) -> float | list[float]:
         if text in WORDS:
             return WORDS[text]
-        if text.startswith(("[", "(")):  # a vector, as Python or NumPy prints it
+        if text.startswith("[") or (text.startswith("(") and ", " in text):  # a vector, as Python or NumPy prints it
             with suppress(ValueError):
                 return [float(part) for part in re.findall(r"[^\s,\[\]()]+", text)]
         marks = _marks(text)
@@ -115,7 +115,7 @@ class Cells:
 
     def ids(self, name: str) -> np.ndarray:
         """A number for each distinct cell."""
-        cells = [str(cell).strip() for cell in np.ravel(self.table.columns[name])]
+        cells = [" ".join(str(cell).split()) for cell in np.ravel(self.table.columns[name])]
         for row, cell in enumerate(cells):
             if cell.casefold() in ("", "nan", "none", "<na>"):
                 self.table.refuse(name, row, "the episode's id is missing")

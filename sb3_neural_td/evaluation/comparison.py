@@ -45,8 +45,17 @@ class Comparison:
         return sorted(self.results, key=lambda name: (name in self.dropped, -self[name].measure(self.by).value))
 
     @property
-    def best(self) -> Hashable:
-        return self.ranking[0]
+    def contenders(self) -> list[Hashable]:
+        """The first in the ranking, and each policy that the evidence does not show to be behind it."""
+        first, *others = self.ranking
+        gaps = {name: self.difference(name, first).interval for name in others if name not in self.dropped}
+        return [first, *(name for name, gap in gaps.items() if gap is None or gap[1] >= 0)]
+
+    @property
+    def best(self) -> Hashable | None:
+        """The first in the ranking. From logs it is None if they cannot tell that policy from the other ``contenders``."""
+        first, *rivals = self.contenders
+        return None if rivals and self[first].episodes is None else first
 
     def difference(self, first: Hashable, second: Hashable, figure: str | None = None) -> Difference:
         """
@@ -68,7 +77,7 @@ class Comparison:
             {"name": str(name), **self[name].to_dict(), "minus_best": gap, "dropped": name in self.dropped}
             for name, gap in gaps.items()
         ]
-        return {"by": self.by.removeprefix(METRIC), "ranking": rows}
+        return {"by": self.by.removeprefix(METRIC), "ranking": rows, "contenders": list(map(str, self.contenders))}
 
     def __repr__(self) -> str:
         ranking = self.ranking
@@ -79,10 +88,13 @@ class Comparison:
             episodes = "" if best.episodes is None else f"{self[name].n_episodes:,}"
             table.append((str(name), str(self[name].measure(self.by)), gap, episodes + ", dropped" * (name in self.dropped)))
         if best.episodes is None:
-            source = f"{best.n_steps:,} logged steps; no time limit"
+            source = f"{best.n_steps:,} logged steps; {best.time_limit()}"
         else:
             source = f"{sum(result.n_steps for result in self.results.values()):,} steps in all; time limit included"
         notes = [f"Note on {name}: {note}" for name in ranking if name not in self.dropped for note in self[name].notes]
+        if best.episodes is None and len(self.contenders) > 1:
+            rivals = ", ".join(map(str, self.contenders[1:]))
+            notes.insert(0, f"The logs cannot tell {ranking[0]} from {rivals}, so none is named the best.")
         return "\n".join([*align(table), f"{source}; {best.conditions()}", *notes])
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":

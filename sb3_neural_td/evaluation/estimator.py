@@ -35,6 +35,8 @@ class Settings:
     seed: int
     critic_kwargs: Mapping[str, Any] = field(default_factory=dict)
     progress_bar: bool | None = None
+    #: From logs, the time limit
+    horizon: int | None = None
 
     def can_make_critic(self, actor: BatchPolicy) -> bool:
         """Whether the spaces are small enough for one. Options that the user has given must work, and raise if not."""
@@ -74,6 +76,7 @@ class Findings:
     :param notes: What else a reader should know
     :param coverage: From logs, the share of what the policy does that they cover
     :param critic: A Q critic of all the data, if the estimator has fitted one
+    :param opinions: From logs, the value according to each estimator alone
     """
 
     estimates: Mapping[str, Estimate]
@@ -81,6 +84,7 @@ class Findings:
     notes: tuple[str, ...] = ()
     coverage: float | None = None
     critic: NeuralTDCritic | None = None
+    opinions: Mapping[str, float] = field(default_factory=dict)
 
 
 Evidence = TypeVar("Evidence", contravariant=True)

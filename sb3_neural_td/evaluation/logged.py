@@ -1,5 +1,6 @@
-"""Logs as every estimator takes them: checked against the spaces, with their episodes and the policy's a'."""
+"""One policy on the logs: the spaces that they share, and what the policy would do at each s'."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,9 +13,12 @@ from sb3_neural_td.acting.player import depends_on_history
 from sb3_neural_td.acting.policies import BatchPolicy, refuse_recurrent
 from sb3_neural_td.data.logs import Logs, infer_space
 from sb3_neural_td.data.transitions import Transitions
-from sb3_neural_td.encoding.arrays import Tree, take, tree_map
-from sb3_neural_td.encoding.spaces import read
+from sb3_neural_td.evaluation.estimator import Settings
+from sb3_neural_td.evaluation.statistics import Estimate, quantile
+from sb3_neural_td.evaluation.survey import Survey, places_of
 
+#: With fewer logged episodes, the errors of this many blocks of rows are taken as independent
+N_BLOCKS = 30
 #: Actions drawn at each s', where they are Discrete and where they are not
 DISCRETE_DRAWS = 16
 OTHER_DRAWS = 4
@@ -32,42 +36,86 @@ class Logged:
     """
     :param data: With a' drawn from the evaluated policy
     :param choices: π(·|s')
-    :param numbers: Each row's episode
-    :param starts: The first observations to average over
-    :param owners: Each start's episode, if the starts are those of the logs
     :param is_random: Whether the policy draws its actions
     """
 
+    survey: Survey
     data: Transitions
     choices: list[Choice]
-    numbers: np.ndarray
-    starts: Tree
-    owners: np.ndarray | None
     is_random: bool
 
+    @property
+    def _has_many_episodes(self) -> bool:
+        return self.survey.numbers.max() + 1 >= N_BLOCKS
 
-def make_actor(agent: Agent, logs: Logs, deterministic: bool) -> BatchPolicy:
-    """Take the spaces from the logs, else from the policy, else from the arrays."""
+    def groups(self) -> np.ndarray:
+        """For each row, a number that it shares with the rows whose errors may be like its own."""
+        numbers = self.survey.numbers
+        return numbers if self._has_many_episodes else places_of(numbers) * min(N_BLOCKS, len(numbers)) // len(numbers)
+
+    def estimate(self, value: float, start_values: np.ndarray, terms: np.ndarray, variance: float, bias: float) -> Estimate:
+        """
+        ``value``, with the errors that come from the logs gathered by episode, so that two policies' can be paired.
+
+        :param start_values: The value of each start, or of every k-th as ``some_starts`` has them
+        :param terms: What each row adds to the error
+        :param variance: Of errors that have nothing to do with the rows
+        """
+        influence: np.ndarray = np.bincount(self.groups(), terms - terms.mean())
+        owners = self.survey.owners if self._has_many_episodes else None
+        n_starts = len(start_values)
+        if owners is not None:
+            owners = owners[some_starts(len(owners), n_starts)]
+            influence += np.bincount(owners, start_values - start_values.mean(), len(influence)) / n_starts
+        elif n_starts > 1:
+            widening = quantile(n_starts - 1) / quantile(np.inf)
+            luck = widening * (start_values - start_values.mean()) / np.sqrt(n_starts * (n_starts - 1))
+            influence = np.r_[influence, luck]
+        return Estimate(value + len(influence) * influence, variance, bias + self.survey.late_allowance)
+
+
+def some_starts(n_starts: int, most: int) -> np.ndarray:
+    """Places spread evenly over the starts."""
+    return np.arange(min(most, n_starts)) * n_starts // min(most, n_starts)
+
+
+def with_spaces(logs: Logs, agents: Sequence[Agent], settings: Settings) -> Logs:
+    """Take the spaces from the logs, else from a policy, else from the arrays."""
     data = logs.transitions
     if data.actions is None:
         raise ValueError("The data has no actions, which evaluating a policy needs")
+    observation_space = _declared_space("observation_space", logs, agents)
+    if observation_space is None:
+        observation_space = infer_space(data.observations, data.next_observations)
+    action_space = _declared_space("action_space", logs, agents)
+    if action_space is None:
+        action_space = infer_space(data.actions)
+        if isinstance(action_space, spaces.Discrete):  # a policy may choose actions that the logs lack
+            chosen = [_try_out(agent, data, observation_space, settings) for agent in agents]
+            action_space = infer_space(data.actions, *chosen)
+    actors = [make_actor(agent, observation_space, action_space, settings.deterministic) for agent in agents]
+    for agent in agents:
+        agent.check_spaces(observation_space, action_space, "data")
+    return replace(logs, observation_space=actors[0].observation_space, action_space=action_space)
+
+
+def _declared_space(name: str, logs: Logs, agents: Sequence[Agent]) -> spaces.Space | None:
+    declared = (getattr(owner, name, None) for owner in (logs, *(agent.policy for agent in agents)))
+    return next((space for space in declared if space is not None), None)
+
+
+def _try_out(agent: Agent, data: Transitions, observation_space: spaces.Space, settings: Settings) -> np.ndarray:
+    """The policy's Discrete actions at the logged observations."""
+    actor = make_actor(agent, observation_space, spaces.Discrete(2**32, start=-(2**31)), settings.deterministic)
+    with actor.borrowed(settings.seed):
+        return actor(read_all(actor.observation_space, data.observations, "observations"))
+
+
+def make_actor(agent: Agent, observation_space: spaces.Space, action_space: spaces.Space, deterministic: bool) -> BatchPolicy:
     if agent.needs_statistics and agent.statistics is None:
         raise ValueError(LOST)
     refuse_recurrent(agent.policy)
     normalize = None if agent.statistics is None else agent.statistics.normalize_obs
-    observation_space = _declared_space("observation_space", logs, agent)
-    if observation_space is None:
-        observation_space = infer_space(data.observations, data.next_observations)
-    action_space = _declared_space("action_space", logs, agent)
-    if action_space is None:
-        action_space = infer_space(data.actions)
-        if isinstance(action_space, spaces.Discrete):  # the policy may choose actions that the logs lack
-            any_action = spaces.Discrete(2**32, start=-(2**31))
-            probe = BatchPolicy(agent.policy, observation_space, any_action, deterministic, normalize)
-            action_space = infer_space(
-                data.actions, probe(read_all(probe.observation_space, data.observations, "observations"))
-            )
-    agent.check_spaces(observation_space, action_space, "data")
     actor = BatchPolicy(agent.policy, observation_space, action_space, deterministic, normalize)
     if actor.uses_masks:
         raise ValueError(
@@ -76,48 +124,12 @@ def make_actor(agent: Agent, logs: Logs, deterministic: bool) -> BatchPolicy:
     return actor
 
 
-def _declared_space(name: str, logs: Logs, agent: Agent) -> spaces.Space | None:
-    declared = (getattr(owner, name, None) for owner in (logs, agent.policy))
-    return next((space for space in declared if space is not None), None)
-
-
-def prepare(logs: Logs, starts: object, actor: BatchPolicy) -> Logged:
-    data = _conform(logs.transitions, actor)
+def prepare(survey: Survey, actor: BatchPolicy) -> Logged:
+    data = survey.data
     if depends_on_history(actor, Situations(data.observations)):
         raise ValueError("The policy keeps state between steps, so single logged rows cannot tell what it does: use an env")
-    numbers, first_rows = replace(logs, transitions=data).episodes()
-    owners = None
-    if starts is not None:
-        starts = read(actor.observation_space, starts, "starts")
-    elif len(first_rows):
-        starts = take(data.observations, first_rows)
-        owners = numbers[first_rows]
-    else:
-        raise ValueError(
-            "The data does not show where episodes start, being shuffled or cut: pass first observations as starts="
-        )
     is_random = actor.is_random(Situations(data.next_observations))
-    data, choices = _draw_next_actions(data, actor, is_random)
-    return Logged(data, choices, numbers, starts, owners, is_random)
-
-
-def _conform(data: Transitions, actor: BatchPolicy) -> Transitions:
-    """Checked against the spaces and in their layout, without what the logging policy did next."""
-    observations = read(actor.observation_space, data.observations, "observations")
-    following = read(actor.observation_space, data.next_observations, "next_observations")
-
-    def stand_in(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-        """A final state has no value, and the policy need not know what to do there."""
-        return np.where(data.terminated.reshape(-1, *[1] * (after.ndim - 1)), before, after)
-
-    return replace(
-        data,
-        observations=observations,
-        next_observations=tree_map(stand_in, observations, following),
-        actions=read(actor.action_space, data.actions, "actions", bounded=True),
-        next_actions=None,
-        next_probabilities=None,
-    )
+    return Logged(survey, *_draw_next_actions(data, actor, is_random), is_random)
 
 
 def _draw_next_actions(data: Transitions, actor: BatchPolicy, is_random: bool) -> tuple[Transitions, list[Choice]]:

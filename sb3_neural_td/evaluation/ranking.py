@@ -11,7 +11,6 @@ from tqdm import tqdm
 from sb3_neural_td.acting.agent import Agent
 from sb3_neural_td.acting.opening import EnvSource
 from sb3_neural_td.acting.seeding import derive
-from sb3_neural_td.data.logs import read_logs
 from sb3_neural_td.evaluation.comparison import Comparison
 from sb3_neural_td.evaluation.controls import monte_carlo
 from sb3_neural_td.evaluation.episodes import Budget, Episodes
@@ -26,11 +25,12 @@ from sb3_neural_td.evaluation.estimator import (
     progress,
 )
 from sb3_neural_td.evaluation.loading import PolicySource, StatisticsSource, make_agent
+from sb3_neural_td.evaluation.offline import FOR_DATA, evaluate_offline, survey_logs
 from sb3_neural_td.evaluation.online import MAX_KEPT, Plan, check_metrics, conclude, evaluate_online
 from sb3_neural_td.evaluation.outcomes import Outcomes
 from sb3_neural_td.evaluation.racing import N_ROUNDS, race
 from sb3_neural_td.evaluation.result import Evaluation
-from sb3_neural_td.evaluation.single import check_source, choose_gamma, choose_seed, evaluate, make_plan
+from sb3_neural_td.evaluation.single import check_source, choose_gamma, choose_seed, make_plan
 from sb3_neural_td.evaluation.statistics import Estimate
 
 
@@ -66,14 +66,15 @@ def compare(
     if by is None and gamma is not None:
         by = VALUE
     gamma = choose_gamma(gamma, _shared_gamma(agents.values()) if gamma is None else None)
+    deterministic = bool(options.pop("deterministic", False))
+    settings = Settings(gamma, deterministic, choose_seed(seed), dict(options.pop("critic_kwargs", None) or {}), False)
     if env is None:
         if drop_losers:
             raise ValueError("drop_losers needs an env")
         by = find_figure(by or VALUE, [VALUE], "by")
-        job = partial(evaluate, gamma=gamma, seed=choose_seed(seed), data=read_logs(data), progress_bar=False, **options)
+        survey, settings = survey_logs(list(agents.values()), data, replace(settings, progress_bar=progress_bar), options)
+        job = partial(evaluate_offline, survey=survey, settings=replace(settings, progress_bar=False))
         return Comparison(_evaluate_each(job, agents, n_jobs, progress_bar), by)
-    deterministic = bool(options.pop("deterministic", False))
-    settings = Settings(gamma, deterministic, choose_seed(seed), dict(options.pop("critic_kwargs", None) or {}), False)
     plan, by = _plan_for(by, options, is_repeatable=seed is not None)
     dropped: dict[Hashable, int] = {}
     if drop_losers:
@@ -86,7 +87,7 @@ def compare(
 
 def _plan_for(by: str | None, options: dict[str, Any], is_repeatable: bool) -> tuple[Plan, str | None]:
     """The plan of each policy, and the figure that ``by`` names."""
-    for name in ("starts", "observation_space", "action_space"):
+    for name in FOR_DATA:
         if options.pop(name, None) is not None:
             raise ValueError(f"{name} goes with data; an env has its own")
     plan = replace(make_plan(**options), is_repeatable=is_repeatable)

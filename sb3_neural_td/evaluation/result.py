@@ -18,6 +18,7 @@ from sb3_neural_td.evaluation.controls import MAX_ROWS, N_FOLDS, UPDATES_PER_ROW
 from sb3_neural_td.evaluation.episodes import Episodes
 from sb3_neural_td.evaluation.estimator import EPISODE_LENGTH, EPISODE_RETURN, METRIC, VALUE, Findings, Settings, find_figure
 from sb3_neural_td.evaluation.exploration import action_coverage
+from sb3_neural_td.evaluation.fitting import thorough_critic
 from sb3_neural_td.evaluation.statistics import Estimate, Interval, rarest_seen
 from sb3_neural_td.evaluation.summary import align, describe, label
 
@@ -102,13 +103,18 @@ class Evaluation:
 
     @property
     def value(self) -> float:
-        """The expected discounted return from the start: within the env's time limit, or from logs with none."""
+        """The expected discounted return from the start: within the env's time limit, or from logs within ``horizon``."""
         return self.estimate.value
 
     @property
     def interval(self) -> Interval | None:
         """Of ``value``: 95%, or None where the logs cover the policy too poorly."""
         return self.measure(VALUE).interval
+
+    @property
+    def opinions(self) -> dict[str, float]:
+        """From logs, ``value`` according to the "model" and to the "critic" alone, where each was used."""
+        return dict(self.findings.opinions)
 
     @property
     def returns(self) -> np.ndarray | None:
@@ -161,9 +167,11 @@ class Evaluation:
 
     @cached_property
     def critic(self) -> NeuralTDCritic:
-        """The Q critic of all the data. With an env the figures do not need it, so it is fitted on first use."""
+        """The Q critic of all the data. The figures seldom need it, so it is fitted on first use."""
         if self.findings.critic is not None:
             return self.findings.critic
+        if self.episodes is None:
+            return thorough_critic(self.data, self.actor, self.settings)
         critic = self.settings.make_critic(self.actor, of_actions=True)
         critic.fit(self.data)
         return critic
@@ -225,7 +233,9 @@ class Evaluation:
             **{name: None if figure is None else figure.to_dict() for name, figure in undiscounted.items()},
             "metrics": {name: figure.to_dict() for name, figure in self.metrics.items()},
             **{name: getattr(self, name) for name in names.split()},
-            "time_limit": self.episodes is not None,
+            "time_limit": self.episodes is not None or self.settings.horizon is not None,
+            "horizon": self.settings.horizon,
+            "opinions": self.opinions,
             "seed": self.settings.seed,
         }
 
@@ -233,17 +243,23 @@ class Evaluation:
         table = [(label(figure), str(self.measure(figure))) for figure in self.findings.estimates]
         if self.monte_carlo is not None and self.monte_carlo != self.value:
             table.append(("Its Monte Carlo mean", describe(self.monte_carlo, self.monte_carlo_interval)))
+        if len(self.opinions) > 1:
+            table += [(f"By the {name} alone", f"{value:.4g}") for name, value in self.opinions.items()]
         covered = "what the policy does" if self.episodes is None else "the actions at visited states"
         if self.coverage is not None:
             table.append(("Coverage", f"{int(100 * self.coverage + 1e-9)}% of {covered}"))
         if self.n_episodes is None:
-            source = [f"{self.n_steps:,} logged steps; no time limit; {self.conditions()}"]
+            source = [f"{self.n_steps:,} logged steps; {self.time_limit()}; {self.conditions()}"]
         else:
             source = [
                 f"{self.n_episodes:,} episodes, {self.n_steps:,} steps; time limit included; {self.conditions()}",
                 f"An outcome of fewer than {100 * rarest_seen(self.n_episodes):.2g}% of episodes could have been missed.",
             ]
         return "\n".join([*align(table), *source, *(f"Note: {note}" for note in self.notes)])
+
+    def time_limit(self) -> str:
+        """From logs."""
+        return "no time limit" if self.settings.horizon is None else f"time limit of {self.settings.horizon:,} steps"
 
     def conditions(self) -> str:
         return f"raw reward units, gamma = {self.gamma:g}, deterministic = {self.deterministic}"

@@ -11,11 +11,10 @@ from gymnasium import spaces
 
 from sb3_neural_td.acting.opening import EnvSource
 from sb3_neural_td.core.options import checked, count
-from sb3_neural_td.data.logs import read_logs
 from sb3_neural_td.evaluation.episodes import Budget
 from sb3_neural_td.evaluation.estimator import Settings
 from sb3_neural_td.evaluation.loading import PolicySource, StatisticsSource, make_agent
-from sb3_neural_td.evaluation.offline import evaluate_offline
+from sb3_neural_td.evaluation.offline import evaluate_offline, survey_logs
 from sb3_neural_td.evaluation.online import MAX_KEPT_FOR_CRITIC, Plan, check_metrics, evaluate_online
 from sb3_neural_td.evaluation.precision import Targets
 from sb3_neural_td.evaluation.result import Evaluation
@@ -41,6 +40,7 @@ def evaluate(
     use_critic: bool | None = None,
     exploration: float = 0.0,
     data: object = None,
+    horizon: int | None = None,
     vec_normalize: StatisticsSource = None,
     starts: object = None,
     observation_space: spaces.Space | None = None,
@@ -68,7 +68,9 @@ def evaluate(
         where more episodes would cost more than it does.
     :param exploration: Spend half of the steps taking a random action with this probability, so that ``q`` is learned for
         actions that the policy avoids. The figures come from the other half.
-    :param data: In place of ``env``: ``Transitions`` or their file, a ``ReplayBuffer`` or its file, or a Minari dataset
+    :param data: In place of ``env``: ``Transitions``, a ``ReplayBuffer``, a table in D4RL's or d3rlpy's layout, a file of
+        one of these, or a Minari dataset
+    :param horizon: With ``data``: the time limit, in steps. By default there is none.
     :param vec_normalize: The ``VecNormalize`` of training or its file, if it cannot be found; False if the policy reads raw
         observations
     :param starts: With ``data``: the first observations to average over, by default those of the logged episodes
@@ -82,19 +84,16 @@ def evaluate(
     gamma = choose_gamma(gamma, agent.gamma)
     settings = Settings(gamma, bool(deterministic), choose_seed(seed), dict(critic_kwargs or {}), progress_bar)
     plan = make_plan(n_steps, n_episodes, precision, metrics, n_envs, use_critic, exploration)
-    given = {"observation_space": observation_space, "action_space": action_space}
-    given = {name: space for name, space in given.items() if space is not None}
-    if env is not None:
-        if given or starts is not None:
-            raise ValueError("starts, observation_space and action_space go with data; an env has its own")
-        result = evaluate_online(agent, env, replace(plan, is_repeatable=seed is not None), settings)
-        check_metrics(plan.metrics, [result])
-        return result
-    for_env = {"n_episodes": n_episodes, "precision": precision, "metrics": plan.metrics, "n_envs": n_envs}
-    for name, value in {**for_env, "exploration": exploration}.items():
-        if value:
-            raise ValueError(f"{name} needs an env")
-    return evaluate_offline(agent, replace(read_logs(data), **given), starts, settings)  # type: ignore[arg-type]
+    for_data = {"horizon": horizon, "starts": starts, "observation_space": observation_space, "action_space": action_space}
+    if env is None:
+        for_env = {"n_episodes": n_episodes, "precision": precision, "metrics": plan.metrics, "n_envs": n_envs}
+        survey, settings = survey_logs([agent], data, settings, {**for_data, **for_env, "exploration": exploration})
+        return evaluate_offline(agent, survey, settings)
+    if any(value is not None for value in for_data.values()):
+        raise ValueError("horizon, starts, observation_space and action_space go with data; an env has its own")
+    result = evaluate_online(agent, env, replace(plan, is_repeatable=seed is not None), settings)
+    check_metrics(plan.metrics, [result])
+    return result
 
 
 def make_plan(

@@ -5,14 +5,12 @@ The weights w are those that balance the policy's discounted flow in a set of fe
 
     Σ_i w_i (φ(s_i, a_i) - γ φ(s'_i, π)) = E φ(s_0, π),
 
-which needs no knowledge of the logging policy. In a table they are the visits of the empirical model. Where the policy
+which needs no knowledge of the logging policy. Where the policy
 goes beyond the logs, the flow either leaves their support or can be balanced only with negative weights.
 """
 
 import numpy as np
 from gymnasium import spaces
-from scipy import sparse
-from scipy.sparse.linalg import spsolve
 
 from sb3_neural_td.acting.policies import BatchPolicy
 from sb3_neural_td.data.transitions import Transitions
@@ -28,6 +26,8 @@ N_BINS = 5
 FLOOR = 0.03
 #: On-policy, the flow decays no slower than 1 - γ. Modes far slower, below this share of that, are damped as noise.
 SLOWEST = 0.05
+#: An action is beyond the logs once it passes their range by this share of it
+MARGIN = 0.1
 
 
 def action_ratios(data: Transitions, actor: BatchPolicy, is_random: bool) -> np.ndarray:
@@ -54,13 +54,21 @@ def action_ratios(data: Transitions, actor: BatchPolicy, is_random: bool) -> np.
     return FLOOR + (1 - FLOOR) * own_counts[bins] / np.bincount(bins)[bins]
 
 
+def _share_in_range(actions: np.ndarray, logged: np.ndarray) -> float:
+    """Features cannot show an action that the logs never vary, because they take their scales from the logs."""
+    low = logged.min(0).astype(np.float64)
+    high = logged.max(0).astype(np.float64)
+    is_outside = np.maximum(low - actions, actions - high) > MARGIN * (high - low) + 1e-6 * np.abs(high)
+    return 1 - float(is_outside.reshape(len(actions), -1).any(1).mean())
+
+
 class Flow:
     """
     A policy's way through the logs.
 
     :param choices: π(·|s')
     :param starts: First observations, and the policy's actions there
-    :param ratios: From ``action_ratios``; a table does not use them
+    :param ratios: From ``action_ratios``
     """
 
     def __init__(
@@ -87,9 +95,6 @@ class Flow:
         outflow: Matrix = sum(self._net_outflow(rows) for rows in chunks)
         inflow = sum(features(*take(self.starts, rows)).sum(0) for rows in features.chunks(self.starts[0]))
         inflow = inflow / len(self.starts[1])
-        if features.is_table:  # flow into a pair that the logs lack ends there
-            coefficients = spsolve((outflow.T + sparse.diags(1e-9 + ~self.support.seen)).tocsc(), inflow)
-            return self._phi(chunks[0]) @ coefficients
         whitening = self.support.whitening.astype(np.float64)
         left, rates, right = np.linalg.svd(whitening.T @ outflow.T @ whitening)
         gains = rates / np.maximum(rates, SLOWEST * max(1 - gamma, 1e-3)) ** 2
@@ -106,20 +111,15 @@ class Flow:
         change = here.copy()
         for actions, shares in self.choices:
             change -= self.features(states, actions[rows]) * (self.discounts * shares)[rows, None].astype(here.dtype)
-        return here.T @ change if self.features.is_table else gram_of(here * self.ratios[rows, None], change)
+        return gram_of(here * self.ratios[rows, None], change)
 
     def coverage(self, seed: int) -> float:
-        """
-        In a table, the discounted chance of staying within the logs. Otherwise the share of the policy's steps that are
-        within them, and that are reached without negative weights.
-        """
+        """The share of the policy's steps that are within the logs, and that are reached without negative weights."""
         data = self.data
         at_start = self.support.covers(*self.starts).mean()
         onward = self.weights.clip(0) * self.discounts
-        if self.features.is_table:
-            lost = sum(share * ~self.support.covers(data.next_observations, actions) for actions, share in self.choices)
-            return float(np.clip(at_start - onward @ lost, 0, 1))
         shares = [at_start, 1 + self.weights.clip(max=0).sum() / max(self.weights.clip(0).sum(), 1e-300)]
+        shares.append(_share_in_range(data.next_actions, data.actions))
         if onward.any():
             rows = np.random.default_rng(seed).choice(len(onward), N_SAMPLE, p=onward / onward.sum())
             shares.append(self.support.covers(take(data.next_observations, rows), data.next_actions[rows]).mean())
