@@ -56,7 +56,7 @@ def read_logs(source: object) -> Logs:
     """
     if isinstance(source, str | os.PathLike):
         source = _load(source)
-    if isinstance(source, Mapping) or hasattr(source, "iloc"):
+    if isinstance(source, Mapping) or hasattr(type(source), "iloc"):
         source = _from_table(source)
     if isinstance(source, Transitions):
         return Logs(source)

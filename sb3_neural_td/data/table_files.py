@@ -53,7 +53,7 @@ def open_table(source: object, reward_names: Collection[str]) -> Table:
     """:param reward_names: The header of a text file is the first line with one of these"""
     if isinstance(source, Mapping):
         return Table({str(name): column for name, column in source.items()})
-    if hasattr(source, "iloc") and hasattr(source, "columns"):
+    if hasattr(type(source), "iloc") and hasattr(source, "columns"):
         return _from_frame(source)
     if not isinstance(source, str | os.PathLike):
         raise ValueError(f"table must be a pandas DataFrame, a dict of columns or a file, got {type(source).__name__}")
