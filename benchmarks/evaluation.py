@@ -1,14 +1,13 @@
 """
-The figures of ``evaluate`` from logs, for docs/evaluation-methods.md.
+``evaluate`` from logs: on tasks with exact values, and against d3rlpy. benchmarks/logs.py has the larger tasks.
 Times are process CPU time, taken side by side; run with one thread.
 
-    python -m benchmarks.evaluation coverage | logs | ranking | ray
+    python -m benchmarks.evaluation coverage | logs | ray
 
-Defaults were chosen on seeds below 100 (for the ranking, up to 100). These runs use later seeds.
+Defaults were chosen on seeds below 100. These runs use later seeds.
 """
 
 import argparse
-import itertools
 import json
 import os
 import subprocess
@@ -20,9 +19,7 @@ import gymnasium as gym
 import joblib
 import numpy as np
 import torch as th
-from scipy.stats import spearmanr
-from stable_baselines3 import DQN, PPO, SAC
-from stable_baselines3.common.callbacks import CheckpointCallback
+from stable_baselines3 import PPO
 
 from benchmarks.evaluation_tasks import Sloppy, endless_value, exact_task
 from benchmarks.tasks import Task, tuned_fqe
@@ -33,7 +30,6 @@ SEED = 100
 EXACT_TASKS = ("FrozenLake-v1", "Taxi-v4", "Regulator")
 #: d3rlpy's results and the true values, which are slow to compute. Delete an entry to compute it again.
 CACHE = Path(__file__).with_name("evaluation_cache.json")
-RUNS = Path("out/evaluation")
 QUIET = {"progress_bar": False}
 
 
@@ -60,15 +56,17 @@ def first_observations(data) -> np.ndarray:
 
 def coverage(args: argparse.Namespace) -> None:
     """How often the interval holds the exact value. The logs come from a more random policy."""
-    row("Task", "Intervals given", "Hold the truth", "Squared error / the critic's own")
+    row("Task", "Intervals given", "Hold the truth", "Median half-width / value")
     for name in args.tasks or EXACT_TASKS:
-        task, hits, errors = exact_task(name), [], []
+        task = exact_task(name)
+        intervals = []
         for seed in range(args.seed, args.seed + (args.repeats or 200)):
             data = collect(task.logger, task.env, 30_000 if name == "Taxi-v4" else 8000, seed=seed)
             result = evaluate(task.policy, data=data, gamma=task.gamma, seed=seed, **QUIET)
-            errors.append((result.value - task.value, result.v(first_observations(data), n_draws=32).mean() - task.value))
-            hits += [result.interval[0] <= task.value <= result.interval[1]] if result.interval else []
-        row(name, len(hits), f"{np.mean(hits):.1%}", float(np.divide(*np.mean(np.square(errors), axis=0))))
+            intervals += [result.interval] if result.interval else []
+        low, high = np.reshape(intervals, (-1, 2)).T
+        n_holding = np.sum((low <= task.value) & (task.value <= high))
+        row(name, len(intervals), n_holding, float(np.median(high - low) / 2 / abs(task.value)))
 
 
 def cartpole_ppo() -> PPO:
@@ -126,35 +124,6 @@ def own_fqe_error(task: Task, data) -> float:
     return task.error(tuned_fqe(task, vars(data)))
 
 
-def train(env_id: str, seed: int) -> tuple[list[Path], Path]:
-    """Ten checkpoints of a stock run, and its replay buffer."""
-    folder, n_steps = RUNS / f"{env_id}-{seed}", 30_000 if env_id == "CartPole-v1" else 8000
-    if not (buffer := folder / "buffer.pkl").exists():
-        options = {"buffer_size": n_steps, "seed": seed, "policy_kwargs": {"net_arch": [64, 64]}}
-        if env_id == "CartPole-v1":
-            schedule = {"train_freq": 128, "gradient_steps": 48, "target_update_interval": 10, "exploration_fraction": 0.3}
-            model = DQN("MlpPolicy", env_id, 2.3e-3, batch_size=64, **schedule, **options)
-        else:
-            model = SAC("MlpPolicy", env_id, 2e-3, batch_size=128, train_freq=2, **options)
-        model.learn(n_steps, CheckpointCallback(n_steps // 10, str(folder))).save_replay_buffer(buffer)
-    return [folder / f"rl_model_{n_steps // 10 * k}_steps.zip" for k in range(1, 11)], buffer
-
-
-def ranking(args: argparse.Namespace) -> None:
-    """Deterministic checkpoints, ranked from the run's replay buffer and by 1,000 episodes each."""
-    row("Task", "Rank correlation", "Best - chosen", "Intervals given", "Hold the truth", "Seconds")
-    seeds = range(args.seed + 1, args.seed + 1 + (args.repeats or 3))
-    for env_id, seed in itertools.product(args.tasks or ("CartPole-v1", "Pendulum-v1"), seeds):
-        paths, buffer = train(env_id, seed)
-        models = [(DQN if env_id == "CartPole-v1" else SAC).load(path) for path in paths]
-        truths = np.array([endless_value(model, env_id, 1000, deterministic=True)[0] for model in models])
-        result, seconds = timed(compare, models, data=buffer, deterministic=True, seed=seed, **QUIET)
-        values = [r.value for r in result.results.values()]
-        hits = [r.interval[0] <= truths[i] <= r.interval[1] for i, r in result.results.items() if r.interval]
-        row(env_id, spearmanr(values, truths)[0], truths.max() - truths[result.best], len(hits), sum(hits), seconds)
-        print(f"True:      {truths.round(1)}\nEstimated: {np.round(values, 1)}")
-
-
 def on_ray(args: argparse.Namespace) -> None:
     """The same call on a local Ray, on the loopback address, must give the same numbers."""
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
@@ -175,7 +144,7 @@ def on_ray(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    commands = {"coverage": coverage, "logs": logs, "ranking": ranking, "ray": on_ray}
+    commands = {"coverage": coverage, "logs": logs, "ray": on_ray}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("command", choices=commands)
     parser.add_argument("--tasks", nargs="+")

@@ -211,3 +211,9 @@ def test_categories_and_flags_in_an_observation_move_at_random():
     )
     result = evaluate(Batched(lambda observations: 0 * observations["die"]), data=data, **QUICK)
     assert result.opinions["model"] == pytest.approx(5, rel=0.1)
+
+
+def test_one_step_that_is_like_nothing_logged_withholds_the_interval():
+    """The start is far out. The model soon brings x back, so nearly every step is covered."""
+    result = evaluate(always(0.0), data=line_logs(), starts=[[500.0]], horizon=400, **QUICK | {"gamma": 1})
+    assert result.coverage > 0.98 and result.interval is None and "like nothing in the logs" in str(result)

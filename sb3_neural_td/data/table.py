@@ -106,6 +106,8 @@ def _choose_columns(table: Table, named: Mapping[str, Columns | None]) -> dict[s
                 f"The table lacks a column named {role!r}: name its {role} in Transitions.from_table. "
                 f"Its columns are {list(table.columns)}."
             )
+    if named.get("time") is None and not names["episodes"] and list(map(plain, names["time"])) == ["time"]:
+        names["time"] = []  # it could be the time of day, whose return to 0 begins no episode
     any_end = _find_usual(free, ANY_END, is_vector=False)
     if any_end and not names["terminated"] and not names["truncated"]:
         raise ValueError(

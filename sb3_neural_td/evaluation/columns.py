@@ -41,8 +41,8 @@ class Columns:
         most_levels = min(MOST_LEVELS, len(matrix) // ROWS_PER_LEVEL)
         self.levels = {place: seen for place, seen in enumerate(map(np.unique, matrix.T)) if 2 < len(seen) <= most_levels}
         self.groups: list[slice] = []
-        floors = []
-        ceilings = []
+        floors: list[float] = []
+        ceilings: list[float] = []
         for part in self.parts:
             if is_categorical(part):
                 for size in categories(part)[1]:

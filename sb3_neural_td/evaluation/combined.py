@@ -68,19 +68,20 @@ def model_and_critic(logged: Logged, world: World, actor: BatchPolicy, settings:
     by_model = float(returns.mean())
     variance = _model_variance(returns)
     matches = world.neighbours.match(rollouts.visits)
+    n_steps = rollouts.total(rollouts.alive, settings.gamma, settings.horizon).mean()
     if logged.survey.has_hidden_state:  # the model reads the history, and a critic cannot
         verdict = Verdict(by_model, np.zeros(len(logged.data)), 0.0, [], {"model": by_model})
     else:
         ratios = action_ratios(logged.data, actor, logged.is_random)
         critic, has_diverged = fit_critic(logged.data, ratios, actor, settings, most_updates=MIN_UPDATES)
-        n_steps = rollouts.total(rollouts.alive, settings.gamma, settings.horizon).mean()
         judge = _Judge(logged, world, actor, critic, n_steps * matches.shares)
         model = judge.of_model(by_model, variance, settings.seed)
         verdict = _weigh(model, judge.of_critic(starts, rollouts, settings), has_diverged, judge.value_range)
         verdict = verdict._replace(allowance=verdict.allowance + (1 - matches.coverage) * judge.value_range)
     start_values = np.bincount(rollouts.starts, returns.mean(0)) / np.bincount(rollouts.starts)
     estimate = logged.estimate(verdict.value, start_values, verdict.terms, variance, verdict.allowance)
-    doubts = reasons.poor_coverage(matches.coverage, MIN_COVERAGE) + verdict.doubts
+    doubts = reasons.poor_coverage(matches.coverage, MIN_COVERAGE) + reasons.far_steps(matches.far_share * n_steps)
+    doubts += verdict.doubts
     return Findings({VALUE: estimate}, tuple(doubts[:1]), coverage=matches.coverage, opinions=verdict.opinions)
 
 

@@ -13,7 +13,7 @@ from sb3_neural_td.acting.batches import Situations
 from sb3_neural_td.acting.policies import BatchPolicy
 from sb3_neural_td.critic import NeuralTDCritic
 from sb3_neural_td.encoding.arrays import n_rows, take
-from sb3_neural_td.evaluation.estimator import VALUE, Findings, Settings
+from sb3_neural_td.evaluation.estimator import VALUE, Findings, Settings, progress
 from sb3_neural_td.evaluation.features import Features
 from sb3_neural_td.evaluation.fitting import fit_critic, possible_values
 from sb3_neural_td.evaluation.logged import Logged
@@ -37,7 +37,9 @@ def corrected_critic(evidence: Logged, actor: BatchPolicy, settings: Settings) -
     starts = evidence.survey.starts
     n_starts = n_rows(starts)
     ratios = action_ratios(data, actor, evidence.is_random)
-    critic, has_diverged = fit_critic(data, ratios, actor, settings)
+    with progress(settings.progress_bar, "Fitting the critic", 1, "critic") as bar:
+        critic, has_diverged = fit_critic(data, ratios, actor, settings)
+        bar.update()
     repeated = take(starts, np.tile(np.arange(n_starts), 1 + N_SAMPLE // n_starts))
     features = Features(critic, data.observations, data.actions, settings.seed)
     flow = Flow(data, features, settings.gamma, evidence.choices, (repeated, actor(repeated)), ratios)

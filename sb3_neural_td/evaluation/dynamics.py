@@ -13,6 +13,7 @@ from gymnasium import spaces
 from sb3_neural_td.data.transitions import Transitions
 from sb3_neural_td.encoding.arrays import concatenate
 from sb3_neural_td.evaluation.columns import Columns
+from sb3_neural_td.evaluation.estimator import Settings, progress
 from sb3_neural_td.evaluation.history import N_LAGS, recent_steps
 from sb3_neural_td.evaluation.regression import Examples, Prediction, Regression
 
@@ -53,8 +54,8 @@ class Step(NamedTuple):
 class Dynamics:
     """
     :param folds: For each row, the member that must not see it
+    :param settings: The critic's ``max_updates`` bounds each member's work too
     :param with_history: Whether the last steps are inputs too
-    :param max_updates: A bound on each member's work
     """
 
     def __init__(
@@ -62,9 +63,8 @@ class Dynamics:
         data: Transitions,
         both_spaces: tuple[spaces.Space, spaces.Space],
         folds: np.ndarray,
-        seed: int,
+        settings: Settings,
         with_history: bool = False,
-        max_updates: int | None = None,
     ) -> None:
         self.observations = Columns(both_spaces[0], concatenate([data.observations, data.next_observations]))
         self.actions = Columns(both_spaces[1], data.actions)
@@ -78,9 +78,7 @@ class Dynamics:
         self.next_states = self.observations.encode(data.next_observations)
         self.history = recent_steps(np.hstack([self.next_states - self.states, self.choices]), data.next_steps(), self.n_lags)
         self.examples = self._make_examples(data)
-        n_updates = min(int(np.clip(UPDATES_PER_ROW * len(data), *UPDATE_LIMITS)), max_updates or UPDATE_LIMITS[1])
-        rng = np.random.default_rng(seed)
-        self.members = [self._fit_member(folds == member, n_updates, rng) for member in range(N_MEMBERS)]
+        self.members = self._fit_members(settings)
         self.held_out = self._predict(self.examples.inputs, folds)
         self.noise = self._find_noise(np.flatnonzero(~data.terminated))
 
@@ -114,9 +112,8 @@ class Dynamics:
         numbers = np.column_stack([(self.next_states - self.states)[:, ~is_binary], data.rewards, data.rewards])
         events = np.column_stack([(self.next_states == self.observations.high)[:, is_binary], data.terminated])
         goes_on = ~data.terminated
-        known = np.column_stack(
-            [*[goes_on] * (self.n_reals + 1), data.terminated, *[goes_on] * is_binary.sum(), goes_on | True]
-        )
+        of_numbers = [*[goes_on] * (self.n_reals + 1), data.terminated]
+        known = np.column_stack([*of_numbers, *[goes_on] * is_binary.sum(), np.ones(len(data), bool)])
         self.linear = np.zeros((inputs.shape[1] + 1, numbers.shape[1]))
         if goes_on.any():
             design = np.column_stack([inputs[goes_on], np.ones(goes_on.sum())])
@@ -136,10 +133,18 @@ class Dynamics:
     def _linear_part(self, inputs: np.ndarray) -> np.ndarray:
         return inputs @ self.linear[:-1] + self.linear[-1]
 
-    def _fit_member(self, is_held: np.ndarray, n_updates: int, rng: np.random.Generator) -> Regression:
-        member = Regression(self.examples, rng)
-        member.fit(self.examples.take(~is_held), self.examples.take(is_held), n_updates, rng)
-        return member
+    def _fit_members(self, settings: Settings) -> list[Regression]:
+        n_updates = int(np.clip(UPDATES_PER_ROW * len(self.folds), *UPDATE_LIMITS))
+        n_updates = min(n_updates, int(settings.critic_kwargs.get("max_updates") or n_updates))
+        rng = np.random.default_rng(settings.seed)
+        members = []
+        with progress(settings.progress_bar, "Fitting the model", N_MEMBERS, "network") as bar:
+            for fold in range(N_MEMBERS):
+                member = Regression(self.examples, rng)
+                member.fit(self.examples.take(self.folds != fold), self.examples.take(self.folds == fold), n_updates, rng)
+                members.append(member)
+                bar.update()
+        return members
 
     def _predict(self, inputs: np.ndarray, members: np.ndarray) -> Prediction:
         order = np.argsort(members, kind="stable")

@@ -12,6 +12,8 @@ N_PROBES = 1000
 #: A visit is covered within so many times the distance in which this share of the logged rows find another episode
 REACH = 2.0
 USUAL = 0.99
+#: Beyond so many times that reach, a visit is like nothing in the logs
+FAR = 5.0
 #: The least reach, in standard deviations
 LEAST_REACH = 0.05
 #: The part of an action that the observation does not explain counts as having at least this share of the action's spread
@@ -25,10 +27,12 @@ class Matches(NamedTuple):
     """
     :param shares: For each logged row, its share of the visits
     :param coverage: The share of the visits that have a logged row nearby
+    :param far_share: The share that are like nothing in the logs
     """
 
     shares: np.ndarray
     coverage: float
+    far_share: float
 
 
 class Neighbours:
@@ -62,7 +66,8 @@ class Neighbours:
         """:param visits: (s, a) as columns"""
         distances, places = _nearest(self._place(visits), self.points)
         shares = np.bincount(self.rows[places].ravel(), minlength=self.n_rows) / places.size
-        return Matches(shares, float(np.mean(distances[:, 0] <= self.reach)))
+        reaches = distances[:, 0] / self.reach
+        return Matches(shares, float(np.mean(reaches <= 1)), float(np.mean(reaches > FAR)))
 
 
 def _nearest(queries: th.Tensor, points: th.Tensor) -> tuple[np.ndarray, np.ndarray]:

@@ -13,7 +13,7 @@ from sb3_neural_td.evaluation import reasons
 from sb3_neural_td.evaluation.combined import model_and_critic
 from sb3_neural_td.evaluation.corrected import corrected_critic
 from sb3_neural_td.evaluation.empirical import Counts, Walk
-from sb3_neural_td.evaluation.estimator import VALUE, Findings, Settings, progress
+from sb3_neural_td.evaluation.estimator import VALUE, Findings, Settings
 from sb3_neural_td.evaluation.logged import Logged, make_actor, prepare, with_spaces
 from sb3_neural_td.evaluation.result import Evaluation
 from sb3_neural_td.evaluation.survey import Survey, World, outline, with_world
@@ -50,8 +50,7 @@ def survey_logs(
         raise ValueError(reasons.NEVER_ENDS)
     survey = outline(logs, options.get("starts"))
     settings.can_make_critic(_actor(agents[0], survey, settings))  # a wrong option should not wait for the model
-    with progress(settings.progress_bar, "Fitting the model", 1, "model"):
-        return with_world(survey, settings), settings
+    return with_world(survey, settings), settings
 
 
 def _actor(agent: Agent, survey: Survey, settings: Settings) -> BatchPolicy:
@@ -60,7 +59,7 @@ def _actor(agent: Agent, survey: Survey, settings: Settings) -> BatchPolicy:
 
 def evaluate_offline(agent: Agent, survey: Survey, settings: Settings) -> Evaluation:
     actor = _actor(agent, survey, settings)
-    with actor.borrowed(settings.seed), progress(settings.progress_bar, "Evaluating", 1, "policy"):
+    with actor.borrowed(settings.seed):
         logged = prepare(survey, actor)
         if isinstance(survey.world, Counts):
             findings = _in_table(logged, survey.world, actor, settings)

@@ -2,6 +2,8 @@
 
 #: The interval is withheld below this number of effective episodes
 MIN_EPISODES = 10
+#: Or if an episode has more steps than this, on average, that are like nothing in the logs
+MOST_FAR_STEPS = 0.02
 
 _SO = "so the value is an extrapolation and has no interval."
 DIVERGED = f"The critic diverged on these logs and had to be restrained, {_SO}"
@@ -16,6 +18,13 @@ def few_episodes(n_effective: float) -> list[str]:
     if n_effective >= MIN_EPISODES:
         return []
     return [f"For this policy the logs are worth only about {n_effective:.1f} episodes, {_SO}"]
+
+
+def far_steps(n_steps: float) -> list[str]:
+    """One such step can change all that follows, however small a share of the episode it is."""
+    if n_steps <= MOST_FAR_STEPS:
+        return []
+    return [f"An episode of this policy has about {n_steps:.2g} steps that are like nothing in the logs, {_SO}"]
 
 
 def avoided_actions(chance: float) -> str:

@@ -32,10 +32,12 @@ class Starts(NamedTuple):
 
 def state_codes(*batches: Tree) -> list[np.ndarray]:
     """For each batch, a number for each row. Equal rows have equal numbers, which count from 0 over all the batches."""
+    common = [np.result_type(*alike) for alike in zip(*map(leaves, batches), strict=True)]
+    kinds = [np.dtype(np.float32) if kind.kind == "f" else kind for kind in common]
     hashes = []
     for batch in batches:
-        parts = [leaf.reshape(len(leaf), -1) for leaf in leaves(batch)]
-        parts = [part.astype(np.float32) + np.float32(0) if part.dtype.kind == "f" else part for part in parts]  # -0 is 0
+        parts = [leaf.reshape(len(leaf), -1).astype(kind, copy=False) for leaf, kind in zip(leaves(batch), kinds, strict=True)]
+        parts = [part + np.float32(0) if part.dtype.kind == "f" else part for part in parts]  # so that -0 is 0
         hashes.append([hash(b"".join(map(np.ndarray.tobytes, row))) for row in zip(*parts, strict=True)])
     _, first_rows, codes = np.unique(np.concatenate(hashes), return_index=True, return_inverse=True)
     in_order = np.argsort(np.argsort(first_rows))  # hashes differ between processes
@@ -52,7 +54,7 @@ def linked(data: Transitions) -> Transitions:
         is_unique = np.bincount(codes)[codes] == 1
         reach = ROUNDS * _stride(links)
         waiting: defaultdict[int, deque[int]] = defaultdict(deque)
-        for row in np.flatnonzero(is_loose | is_head):
+        for row in np.flatnonzero(is_loose | is_head).tolist():
             queue = waiting[codes[row]]
             while queue and not is_unique[row] and row - queue[0] > reach:
                 queue.popleft()

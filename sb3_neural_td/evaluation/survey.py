@@ -126,13 +126,12 @@ def _fit_model(
     """The model reads the history only if the history explains the errors of one that does not."""
     places = places_of(numbers)
     folds = places * N_BLOCKS // len(places) % N_MEMBERS
-    max_updates = settings.critic_kwargs.get("max_updates")
-    model = Dynamics(data, both_spaces, folds, settings.seed, max_updates=max_updates)
+    model = Dynamics(data, both_spaces, folds, settings)
     present = np.hstack([model.states, model.choices])
     steps = np.column_stack([model.next_states - model.states, model.choices, data.rewards])
     gain = gain_from_history(present, steps, model.errors(), data.successors, places, settings.seed)
     if gain > LEAST_GAIN:
-        model = Dynamics(data, both_spaces, folds, settings.seed, with_history=True, max_updates=max_updates)
+        model = Dynamics(data, both_spaces, folds, settings, with_history=True)
     return model, gain
 
 
