@@ -25,7 +25,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from benchmarks.evaluation import RUNS, SEED, cached, cartpole_ppo, row, timed
+from benchmarks.evaluation import SEED, cached, cartpole_ppo, row, timed
 from benchmarks.evaluation_tasks import Linear, Regulator, Reporting, native_cartpole_figures, table_figures
 from benchmarks.tabular import Table, TablePolicy
 from benchmarks.tasks import GAMMA, HELD_OUT_TASKS, TUNING_TASKS, Task
@@ -34,6 +34,7 @@ from sb3_neural_td.evaluation.episodes import Budget
 from sb3_neural_td.evaluation.outcomes import Outcomes
 from sb3_neural_td.evaluation.racing import race
 
+RUNS = Path("out/evaluation")
 #: The episodes of each checkpoint, which are slow to run. Delete the file to run them again.
 EPISODES = Path(__file__).with_name("evaluation_episodes.npz")
 N_CHECKPOINTS, N_TABLED = 20, 100

@@ -90,6 +90,18 @@ def test_the_luck_of_the_actions_is_removed():
     assert np.ptp(result.interval) < 0.4 * np.ptp(result.monte_carlo_interval)
 
 
+def test_the_luck_of_several_continuous_actions_is_removed():
+    class Sums(Clock):
+        action_space = spaces.Box(-1, 1, (2,))
+
+        def step(self, action):
+            return super().step(action[0] - 2 * action[1])
+
+    result = evaluate(lambda _: np.random.uniform(-1, 1, 2), lambda: Sums((10,), True), gamma=0.5, n_steps=2000, seed=0)
+    assert contains(result.interval, 2 * (1 - 0.5**10))
+    assert np.ptp(result.interval) < 0.5 * np.ptp(result.monte_carlo_interval)
+
+
 def test_a_useless_critic_costs_no_accuracy():
     result = evaluate(Linear(), Regulator(), gamma=0.95, n_steps=8000, seed=1, critic_kwargs={"max_updates": 20})
     assert contains(result.interval, Linear().value(0.95, Regulator.LIMIT))

@@ -16,6 +16,8 @@ from sb3_neural_td.data.transitions import Transitions
 from sb3_neural_td.encoding.arrays import take
 from sb3_neural_td.evaluation.features import CHUNK, Features
 
+#: The entries of an action. A single one moves Q enough for a Q critic, which then does better.
+MIN_ACTIONS = 2
 MAX_ACTIONS = 32
 #: The features of g: about so many weights over all the entries of an action, within these bounds for each
 N_WEIGHTS = 384
@@ -28,7 +30,7 @@ CLIPPED = 0.99
 
 
 def has_slopes(action_space: spaces.Space) -> bool:
-    return isinstance(action_space, spaces.Box) and action_space.low.size <= MAX_ACTIONS
+    return isinstance(action_space, spaces.Box) and MIN_ACTIONS <= action_space.low.size <= MAX_ACTIONS
 
 
 def linear_advantages(
