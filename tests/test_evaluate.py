@@ -69,6 +69,15 @@ def test_the_value_is_right_and_far_tighter_than_monte_carlo(regulator):
     assert 7000 < regulator.n_steps < 9000
 
 
+def test_the_summary_puts_the_monte_carlo_mean_under_the_value_that_it_belongs_to():
+    class Costly(Regulator):
+        def step(self, action):
+            return *super().step(action)[:4], {"cost": np.ones(self.num_envs), "_cost": np.ones(self.num_envs, bool)}
+
+    lines = str(evaluate(Linear(), Costly(), n_episodes=10, use_critic=True, metrics=["cost"], seed=0, **QUICK)).splitlines()
+    assert [line.split("  ")[0] for line in lines[2:5]] == ["Discounted value", "Its Monte Carlo mean", "cost"]
+
+
 def test_held_out_predictions_follow_the_returns(regulator):
     predicted, observed = regulator.held_out
     assert np.corrcoef(predicted, observed)[0, 1] > 0.8

@@ -242,7 +242,8 @@ class Evaluation:
     def __repr__(self) -> str:
         table = [(label(figure), str(self.measure(figure))) for figure in self.findings.estimates]
         if self.monte_carlo is not None and self.monte_carlo != self.value:
-            table.append(("Its Monte Carlo mean", describe(self.monte_carlo, self.monte_carlo_interval)))
+            below_value = list(self.findings.estimates).index(VALUE) + 1
+            table.insert(below_value, ("Its Monte Carlo mean", describe(self.monte_carlo, self.monte_carlo_interval)))
         if len(self.opinions) > 1:
             table += [(f"By the {name} alone", f"{value:.4g}") for name, value in self.opinions.items()]
         covered = "what the policy does" if self.episodes is None else "the actions at visited states"
