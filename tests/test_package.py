@@ -121,3 +121,17 @@ def test_files_of_format_2_predict_as_they_did():
         assert critic.action_values(expected["observations"]).ravel() == pytest.approx(values, rel=1e-4)
     critic = NeuralTDCritic.load(FIXTURES / "format_2_images.pt")
     assert critic.predict(th.arange(192.0).reshape(3, 1, 8, 8)) == pytest.approx(expected["images"], abs=1e-4)
+
+
+@needs_numpy_2
+def test_files_of_format_3_predict_as_they_did():
+    expected = json.loads((FIXTURES / "format_3.json").read_text())
+    sac, dqn, ppo = (
+        getattr(sb3_neural_td, name).load(FIXTURES / f"format_3_{name.lower()}.zip") for name in ("SAC", "DQN", "PPO")
+    )
+    actions = sac.predict(np.float32(expected["pendulum"]), deterministic=True)[0]
+    assert actions.ravel() == pytest.approx(expected["sac_actions"], rel=1e-4)
+    assert sac.critic.predict(expected["pendulum"], expected["torques"]) == pytest.approx(expected["sac"], rel=1e-4)
+    for critic in (dqn.critic, NeuralTDCritic.load(FIXTURES / "format_3_critic.pt")):
+        assert critic.action_values(expected["cartpole"]).ravel() == pytest.approx(expected["dqn"], rel=1e-4)
+    assert ppo.critic.predict(expected["cartpole"]) == pytest.approx(expected["ppo"], rel=1e-4)
