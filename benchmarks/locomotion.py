@@ -38,18 +38,20 @@ def score(returns: np.ndarray) -> np.ndarray:
     return ((returns - low) / (high - low)).mean(-1)
 
 
+def seeds_of(env_id: str) -> range:
+    """A run of Humanoid costs as much as three of another task."""
+    return SEEDS[:2] if env_id == "Humanoid-v4" else SEEDS
+
+
 def scores() -> None:
-    results = [[sac(env_id).result(seed) for env_id in LEVELS] for seed in SEEDS]
-    returns = np.array([[result["tests"][0] for result in line] for line in results])
-    seconds = np.array([[result["seconds"] for result in line] for line in results]).mean(0)
+    results = [[sac(env_id).result(seed) for seed in seeds_of(env_id)] for env_id in LEVELS]
+    returns = [[result["tests"][0] for result in task] for task in results]
+    means = np.array([np.mean(task) for task in returns])
+    seconds = np.array([np.mean([result["seconds"] for result in task]) for task in results])
     table("At 100,000 steps", *LEVELS, "Score")
-    row("**Neural TD**", *(f"**{value:,.0f}**" for value in returns.mean(0)), f"**{score(returns).mean():.2f}**")
-    row(
-        "its seeds, lowest to highest",
-        *(f"{x.min():,.0f} to {x.max():,.0f}" for x in returns.T),
-        "{:.2f} to {:.2f}".format(*np.sort(score(returns))[[0, -1]]),
-    )
-    row("its CPU seconds", *(f"{value:.0f}" for value in seconds), "")
+    row("**Neural TD**", *(f"**{value:,.0f}**" for value in means), f"**{score(means):.2f}**")
+    row("each seed", *("; ".join(f"{value:,.0f}" for value in task) for task in returns), "")
+    row("CPU seconds", *(f"{value:.0f}" for value in seconds), "")
     for name, published in PUBLISHED.items():
         row(f"Published {name}", *(f"{value:,}" for value in published), f"{score(np.array(published)):.2f}")
     _plot(seconds)
@@ -60,7 +62,7 @@ def _plot(seconds: np.ndarray) -> None:
     figure = Figure(figsize=(13, 3), layout="constrained")
     thousands = (np.arange(N_BINS) + 0.5) * STEPS / N_BINS / 1000
     for i, (axes, env_id) in enumerate(zip(figure.subplots(1, len(LEVELS)), LEVELS, strict=True)):
-        curves = sac(env_id).curves(SEEDS).per_seed()
+        curves = sac(env_id).curves(seeds_of(env_id)).per_seed()
         axes.plot(thousands, curves.T, color="tab:orange", alpha=0.25, linewidth=0.8)
         axes.plot(thousands, curves.mean(0), color="tab:orange", label="Neural TD SAC, training return")
         for (name, published), marker in zip(PUBLISHED.items(), "os^", strict=True):
@@ -96,7 +98,7 @@ def ablation_runs() -> dict[str, Run]:
 def ablation() -> None:
     table("SAC on Walker2d-v4", "Return by 40,000 steps")
     for name, run in ablation_runs().items():
-        row(name, learning.final_cell(run.curves(SEEDS[:2])))
+        row(name, learning.final_cell(run.curves(SEEDS[:1])))
 
 
 if __name__ == "__main__":
