@@ -255,3 +255,12 @@ def test_keys_that_the_critic_does_not_read_reach_the_policy_unchecked(holder):
     assert result.v({"cell": [0, 1], "mission": ["left", "right"]}) == pytest.approx([1, 2], abs=0.05)
     with pytest.raises(ValueError, match=r"\['debug'\]: row 0 holds nan"):
         evaluate(obey, Orders())
+
+
+def test_scores_in_two_units_are_never_mixed():
+    def make():
+        scaled = gym.wrappers.TransformReward(Monitor(gym.make("CartPole-v1")), lambda reward: reward / 10)
+        return gym.wrappers.TimeLimit(scaled, 9)
+
+    with pytest.raises(ValueError, match="inside Monitor"):
+        evaluate(lambda _: 0, make, n_episodes=20, seed=0)

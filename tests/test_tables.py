@@ -173,3 +173,16 @@ def test_mistakes_in_other_tables(frame, read_text):
         Transitions.from_table(frame.set_axis(frame.index + 10), observations="x")
     with pytest.raises(ValueError, match="Column 'actions' has 5 rows"):
         Transitions.from_table(LAYOUT | {"actions": np.zeros(5)})
+
+
+@pytest.mark.parametrize(
+    "days", [np.arange(8), pd.date_range("2024-01-29", periods=8), [f"2024-02-0{i}" for i in range(1, 9)]]
+)
+def test_shuffled_rows_with_an_unnamed_clock_are_refused(days):
+    table = pd.DataFrame({"episode": np.repeat([0, 1, 2], 8), "day": np.tile(days, 3), "note": "text", "obs": np.arange(24.0)})
+    table = table.assign(action=0, reward=1.0, demand=np.random.default_rng(0).poisson(4, 24))
+    ordered, shuffled = Transitions.from_table(table), table.sample(frac=1, random_state=0)
+    with pytest.raises(ValueError, match="'day' seems to count the steps"):
+        Transitions.from_table(shuffled)
+    for data in (ordered, Transitions.from_table(shuffled, time="day")):
+        assert len(data) == 21 and (data.next_observations == data.observations + 1).all()

@@ -29,6 +29,8 @@ REQUIRED = ("observations", "actions", "rewards")
 ANY_END = ("done", "dones")
 #: Step numbers further apart than this many times the usual have steps missing between them
 GAP = 1.5
+#: With fewer steps, a column could look like a counter by chance
+FEWEST_COUNTED = 10
 
 #: The columns of one argument of ``from_table``, or those of each key of a Dict space
 Names = list[str] | dict[str, list[str]]
@@ -174,7 +176,9 @@ def _find_order(cells: Cells, names: Mapping[str, Names], n: int) -> Order:
         episodes = first_rows[places.ravel()]
     if not names["time"]:
         rows = np.argsort(episodes, kind="stable")
-        return Order(rows, np.diff(episodes[rows], prepend=-1) != 0, np.zeros(n, bool))
+        is_first = np.diff(episodes[rows], prepend=-1) != 0
+        _refuse_disorder(cells, names, rows, is_first)
+        return Order(rows, is_first, np.zeros(n, bool))
     name = _flat(names["time"])[0]
     times = cells.times(name)
     if not names["episodes"] and len(np.unique(times)) < n:  # the clock starts again with each episode
@@ -186,6 +190,28 @@ def _find_order(cells: Cells, names: Mapping[str, Names], n: int) -> Order:
         row = rows[is_repeated.argmax()]
         cells.table.refuse(name, row, f"the time {times[row]} comes twice in one episode. Remove the row, or name episodes.")
     return Order(rows, is_first, _find_gaps(times[rows], is_first))
+
+
+def _refuse_disorder(cells: Cells, names: Mapping[str, Names], rows: np.ndarray, is_first: np.ndarray) -> None:
+    """Without a time, each episode's rows must be in order. Raise if an unused column counts its steps in another."""
+    used = {name for found in names.values() for name in _flat(found)}
+    episodes = np.cumsum(is_first)
+    within = ~is_first[1:]
+    for name in cells.table.columns.keys() - used:
+        if np.shape(cells.table.columns[name]) != (len(rows),) or within.sum() < FEWEST_COUNTED:
+            continue
+        try:
+            times = cells.times(name)[rows]
+        except (ValueError, TypeError):  # it is no time
+            continue
+        intervals = np.diff(times[np.lexsort((times, episodes))].astype(np.float64))[within]
+        is_counter = intervals.min() > 0 and np.mean(intervals == intervals.min()) > 0.5
+        rises = (times[1:] > times[:-1])[within]
+        if is_counter and rises.any() and not rises.all():
+            raise ValueError(
+                f"Column {name!r} seems to count the steps, and the rows are not in its order. "
+                "Pass it to Transitions.from_table as time, or drop it."
+            )
 
 
 def _find_gaps(times: np.ndarray, is_first: np.ndarray) -> np.ndarray:

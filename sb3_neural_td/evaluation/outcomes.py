@@ -84,6 +84,9 @@ class Tally:
         self._sums = np.zeros((n_envs, len(self.metrics)))
         self._closed: dict[int, dict[str, float]] = {}
         self._tails: dict[int, float] = {}
+        #: Whether ``Monitor`` gave some episode another return than the rewards add up to, and whether it missed one
+        self._score_differs = False
+        self._score_is_missing = False
 
     def begin(self, env: int) -> None:
         for sums in (self.times, self._discounted, self._rewards, self._sums):
@@ -107,6 +110,14 @@ class Tally:
         if isinstance(score, Mapping) and {"r", "l"} <= score.keys():  # Monitor's, from before any wrapper changed it
             totals[EPISODE_RETURN] = _number(score, "r")
             totals[EPISODE_LENGTH] = _number(score, "l")
+            self._score_differs |= not np.isclose(totals[EPISODE_RETURN], self._rewards[env], rtol=1e-3, atol=1e-4)
+        else:
+            self._score_is_missing = True
+        if self._score_differs and self._score_is_missing:
+            raise ValueError(
+                "A wrapper outside Monitor ends some episodes, so they lack the score that the others have, and their rewards "
+                "are in other units. Put TimeLimit, or whatever ends them, inside Monitor."
+            )
         totals[METRIC + SUCCESS] = _number(info, SUCCESS)
         totals.update(zip((METRIC + name for name in self.metrics), self._sums[env], strict=True))
         self.seen.update(key for key, value in info.items() if value is not None)
