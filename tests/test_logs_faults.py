@@ -13,6 +13,7 @@ from sb3_neural_td import Transitions, collect, compare, evaluate
 from sb3_neural_td.data.logs import read_logs
 from sb3_neural_td.data.transitions import has_predecessor
 from sb3_neural_td.evaluation import survey
+from sb3_neural_td.evaluation.history import LEAST_GAIN, gain_from_history
 from sb3_neural_td.evaluation.starts import find_starts, linked
 
 QUICK = {"seed": 0, "gamma": 0.9, "critic_kwargs": {"max_updates": 40_000, "width": 64}}
@@ -217,3 +218,11 @@ def test_one_step_that_is_like_nothing_logged_withholds_the_interval():
     """The start is far out. The model soon brings x back, so nearly every step is covered."""
     result = evaluate(always(0.0), data=line_logs(), starts=[[500.0]], horizon=400, **QUICK | {"gamma": 1})
     assert result.coverage > 0.98 and result.interval is None and "like nothing in the logs" in str(result)
+
+
+def test_a_few_wild_episodes_do_not_mask_hidden_state():
+    """Each error is the step before it, and a twentieth of the rows have steps ten times as large."""
+    rows = np.arange(4000)
+    steps = np.random.default_rng(0).normal(size=(4000, 1)) * np.where(rows < 200, 10, 1)[:, None]
+    links = np.r_[rows[1:], -1]
+    assert gain_from_history(0 * steps, steps, np.roll(steps, 1) / steps.std(), links, rows, seed=0) > LEAST_GAIN

@@ -56,6 +56,7 @@ def gain_from_history(
     gains = without - _held_out_squares(with_history, targets, is_even)
     by_block = np.array([gains[blocks == block].mean(0) for block in np.unique(blocks)])
     is_clear = by_block.mean(0) > LEAST_SCORE * by_block.std(0) / np.sqrt(len(by_block))
+    is_clear |= np.sign(by_block).mean(0) > LEAST_SCORE / np.sqrt(len(by_block))  # a few wild episodes do not sway this
     return float(np.max(gains.mean(0) * is_clear))
 
 
