@@ -100,8 +100,8 @@ class ReplayTrainer:
         """
         Do the critics' work for ``n_new`` env steps. It is done in blocks, so some calls only note what is owed.
 
-        :param buffer: An SB3 ``ReplayBuffer``, ``Transitions``, or a dict of arrays under the names of its fields. Arrays
-            hold only filled rows, oldest first.
+        :param buffer: An SB3 ``ReplayBuffer``, ``Transitions``, or a dict of "observations", "actions", "rewards",
+            "next_observations", "terminated" and perhaps "truncated". Arrays hold only filled rows, oldest first.
         :param policy: Takes a batch of next observations as tensors, and gives the actions a'. It may give a pair: a' and
             a bonus for each row, such as SAC's -α log π(a'). The backup takes the lowest critic. Without a policy,
             Discrete actions are backed up by double Q-learning.

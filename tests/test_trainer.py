@@ -107,6 +107,7 @@ def test_a_policy_and_its_bonus_are_backed_up():
 @pytest.mark.parametrize("form", [dict, lambda fields: Transitions(**fields), lambda fields: tensors(fields)])
 def test_random_logs_give_the_greedy_values(form):
     fields, trainer = decay(3000, n_envs=1), small(PLANE, fourier_features=0)
+    del fields["next_actions"]
     trainer.update(form(fields), n_new=1500)
     assert trainer.trace_length == 3
     inputs = fields["observations"], fields["actions"]
