@@ -196,6 +196,8 @@ def final_cell(curves: Curves) -> str:
 def speed_up_cell(baseline: Curves, ours: Curves) -> str:
     if not learns(baseline):
         return "baseline does not learn"
+    if len(ours.sums) == 1:
+        return f"{speed_up(baseline, ours):.1f}"
     return "{:.1f} [{:.1f}, {:.1f}]".format(speed_up(baseline, ours), *interval(speed_up, baseline, ours))
 
 

@@ -11,6 +11,8 @@ from benchmarks.learning import DOCS, OURS, STOCK, Run, final_cell, row, speed_u
 SEEDS = range(100, 103)
 DQN_TASKS = ("CartPole-v1", "Acrobot-v1", "MountainCar-v0", "LunarLander-v3")
 DISCRETE_CUSTOM_TASKS = ("Trading", "Inventory", "HiddenOrders")
+#: Stock TD3, which is an improved DDPG, is the baseline of both
+STOCK_ALGORITHM = {"DDPG": "TD3"}
 #: Steps, and RL Zoo's learning rate for stock SAC. Its 10,000 random steps would only hold stock back in runs so short.
 CONTINUOUS_TASKS = {"Pendulum-v1": (10_000, 1e-3), "LunarLanderContinuous-v3": (20_000, 7.3e-4), "Hopper-v5": (20_000, 3e-4)}
 
@@ -23,7 +25,17 @@ def pairs(algorithm: str) -> list[tuple[Run, Run]]:
     result = []
     for env_id, (steps, learning_rate) in CONTINUOUS_TASKS.items():
         ours = Run(OURS, algorithm, env_id, steps, kwargs={"noise_std": 0.1} if algorithm != "SAC" else {})
-        result.append((replace(ours, library=STOCK, kwargs=ours.kwargs or {"learning_rate": learning_rate}), ours))
+        result.append(
+            (
+                replace(
+                    ours,
+                    library=STOCK,
+                    algorithm=STOCK_ALGORITHM.get(algorithm, algorithm),
+                    kwargs=ours.kwargs or {"learning_rate": learning_rate},
+                ),
+                ours,
+            )
+        )
     return result
 
 
@@ -33,8 +45,8 @@ def speed() -> None:
     for algorithm in ("DQN", "SAC", "TD3", "DDPG"):
         results = []
         for stock_run, run in pairs(algorithm):
-            stock = stock_run.curves(SEEDS[:1] if algorithm == "DDPG" else SEEDS)
-            ours = run.curves(SEEDS)
+            stock = stock_run.curves(SEEDS)
+            ours = run.curves(SEEDS[:1] if algorithm == "DQN" else SEEDS[:2])
             row(algorithm, run.env_id, f"{run.steps:,}", final_cell(stock), final_cell(ours), speed_up_cell(stock, ours))
             panels[f"{algorithm} {run.env_id}"] = (run.steps, {"stock": stock, "Neural TD": ours})
             results.append((stock, ours))
@@ -46,7 +58,7 @@ def control() -> None:
     """Our average moves faster than stock's target network. Give stock a fast one too."""
     table("SAC", "Stock with `tau=0.05`", "Neural TD", "Speed-up")
     for stock_run, run in pairs("SAC"):
-        stock, ours = replace(stock_run, kwargs=stock_run.kwargs | {"tau": 0.05}).curves(SEEDS), run.curves(SEEDS)
+        stock, ours = replace(stock_run, kwargs=stock_run.kwargs | {"tau": 0.05}).curves(SEEDS), run.curves(SEEDS[:2])
         row(run.env_id, final_cell(stock), final_cell(ours), speed_up_cell(stock, ours))
 
 
@@ -70,7 +82,8 @@ def custom() -> None:
     table("Algorithm", "Task", "Steps", "Stock final", "Neural TD final")
     for pair in custom_pairs():
         run = pair[0]
-        row(run.algorithm, run.env_id.split(":")[-1], f"{run.steps:,}", *(final_cell(each.curves(SEEDS)) for each in pair))
+        seeds = SEEDS if run.algorithm == "DQN" else SEEDS[:1]
+        row(run.algorithm, run.env_id.split(":")[-1], f"{run.steps:,}", *(final_cell(each.curves(seeds)) for each in pair))
 
 
 def many_env_pairs() -> list[tuple[Run, Run]]:
@@ -104,7 +117,7 @@ def many_envs() -> None:
 
 def time() -> None:
     table("Algorithm", "Task", "Stock, µs a step", "Neural TD", "Ratio")
-    for algorithm, steps, warm_up in (("DQN", 3072, 2048), ("SAC", 1000, 1000), ("TD3", 1000, 1000)):
+    for algorithm, steps, warm_up in (("DQN", 3072, 2048), ("SAC", 400, 600), ("TD3", 400, 600)):
         for stock, ours in pairs(algorithm):
             print(learning.time_ratio(ours, stock, steps, warm_up), flush=True)
 

@@ -30,7 +30,7 @@ def make(library: str, algorithm: str, env_id: str, normalize: bool = False, **k
     )
 
 
-def agents(algorithm: str, env_id: str) -> dict[str, Curves]:
+def baselines(algorithm: str, env_id: str) -> dict[str, Curves]:
     """The control is stock with VecNormalize, and whichever gae_lambda gives the larger area under its curve."""
     controls = [make(STOCK, algorithm, env_id, True).curves(SEEDS)]
     if algorithm == "PPO":
@@ -38,6 +38,11 @@ def agents(algorithm: str, env_id: str) -> dict[str, Curves]:
     return {
         "stock": make(STOCK, algorithm, env_id).curves(SEEDS),
         "control": max(controls, key=lambda curves: curves.per_seed().mean()),
+    }
+
+
+def agents(algorithm: str, env_id: str) -> dict[str, Curves]:
+    return baselines(algorithm, env_id) | {
         "Neural TD": make(OURS, algorithm, env_id).curves(SEEDS),
         "Neural TD with VecNormalize": make(OURS, algorithm, env_id, True).curves(SEEDS),
     }
@@ -61,6 +66,22 @@ def speed() -> None:
             row(env_id, *(final_cell(curves[name]) for name in names))
         panels = {env_id: (STEPS[env_id], curves) for env_id, curves in results.items()}
         learning.plot(panels, DOCS / f"{algorithm.lower()}.png")
+
+
+def alone() -> None:
+    """PPO with the import changed and nothing else, on two seeds."""
+    table("PPO", "Stock final", "Control final", "Neural TD final", "Speed-up against stock", "against the control")
+    panels, results = {}, []
+    for env_id, steps in STEPS.items():
+        stock, control = baselines("PPO", env_id).values()
+        ours = make(OURS, "PPO", env_id).curves(SEEDS[:2])
+        finals = map(final_cell, (stock, control, ours))
+        row(env_id, *finals, speed_up_cell(stock, ours), speed_up_cell(control, ours))
+        panels[env_id] = (steps, {"stock": stock, "control": control, "Neural TD": ours})
+        results.append((stock, control, ours))
+    medians = (learning.median_speed_up([(curves[i], curves[2]) for curves in results]) for i in (0, 1))
+    row("**median**", "", "", "", *(f"**{median:.1f}**" for median in medians))
+    learning.plot(panels, DOCS / "ppo.png")
 
 
 def pendulum() -> None:
@@ -130,4 +151,4 @@ def time() -> None:
 
 
 if __name__ == "__main__":
-    learning.run_command(__doc__, speed, pendulum, zoo, ablation, time)
+    learning.run_command(__doc__, alone, speed, pendulum, zoo, ablation, time)
