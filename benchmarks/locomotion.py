@@ -25,7 +25,7 @@ PUBLISHED = {
 }
 LONG_STEPS = 300_000
 #: Published SAC after so many
-LONG_TASKS = {"Walker2d-v4": 2500, "HalfCheetah-v4": 8600}
+LONG_TASKS = {"Walker2d-v4": 2500}
 
 
 def sac(env_id: str, steps: int = STEPS, **kwargs) -> Run:

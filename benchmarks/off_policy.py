@@ -46,7 +46,7 @@ def speed() -> None:
         results = []
         for stock_run, run in pairs(algorithm):
             stock = stock_run.curves(SEEDS)
-            ours = run.curves(SEEDS[:1] if algorithm == "DQN" else SEEDS[:2])
+            ours = run.curves(SEEDS[:2])
             row(algorithm, run.env_id, f"{run.steps:,}", final_cell(stock), final_cell(ours), speed_up_cell(stock, ours))
             panels[f"{algorithm} {run.env_id}"] = (run.steps, {"stock": stock, "Neural TD": ours})
             results.append((stock, ours))
