@@ -59,7 +59,10 @@ def measure(methods: dict[str, Callable], env_ids: tuple[str, ...]) -> None:
 
 
 def accuracy() -> None:
-    methods = {f"{given}": functools.partial(neural_td, **given) for given in ({"width": 1024}, {"network": "deep", "max_updates": 2_500_000})}
+    methods = {
+        f"{given}": functools.partial(neural_td, **given)
+        for given in ({"width": 1024}, {"network": "deep", "max_updates": 2_500_000})
+    }
     measure({"`tuned_fqe`": tuned_fqe, "default": neural_td} | methods, TUNING_TASKS + HELD_OUT_TASKS)
 
 
