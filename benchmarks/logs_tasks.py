@@ -9,9 +9,9 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.callbacks import CheckpointCallback
 
+import benchmarks.custom_tasks  # noqa: F401 (it registers Inventory-v0)
 from benchmarks.tasks import GAMMA
 from sb3_neural_td import DQN, SAC, evaluate
 
@@ -19,38 +19,6 @@ RUNS = Path(os.environ.get("LOGS_RUNS", Path(tempfile.gettempdir(), "sb3_neural_
 N_CHECKPOINTS = 10
 #: Stands for no time limit: the steps after it have 0.2% of the weight
 ENDLESS = 600
-
-
-class Inventory(gym.Env):
-    """Lost sales, a lead time of two days, and Poisson demand with a weekly season."""
-
-    observation_space = spaces.Box(-5, 5, (5,), np.float32)
-    action_space = spaces.Discrete(11)
-
-    def _observe(self):
-        phase = 2 * np.pi * self.day / 7
-        return np.array([self.stock / 20, self.orders[0] / 10, self.orders[1] / 10, np.sin(phase), np.cos(phase)], np.float32)
-
-    def reset(self, seed=None, options=None):
-        super().reset(seed=seed)
-        self.day = 0
-        self.stock = 10
-        self.orders = [0, 0]
-        return self._observe(), {}
-
-    def step(self, action):
-        order = int(action)
-        self.stock = min(self.stock + self.orders[0], 60)
-        self.orders = [self.orders[1], order]
-        demand = self.np_random.poisson(4 + 2 * np.sin(2 * np.pi * self.day / 7))
-        sold = min(demand, self.stock)
-        self.stock -= sold
-        self.day += 1
-        profit = 4 * sold - 2 * order - 2 * (order > 0) - 0.2 * self.stock - (demand - sold)
-        return self._observe(), profit / 10, False, False, {}
-
-
-gym.register("Inventory-v0", Inventory, max_episode_steps=100)
 
 
 @dataclass(frozen=True)
