@@ -3,6 +3,7 @@
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from gymnasium.wrappers import FlattenObservation
 
 
 class Trading(gym.Env):
@@ -108,3 +109,13 @@ class Battery(gym.Env):
 
 for task, limit in ((Trading, 200), (Inventory, 100), (HiddenOrders, 100), (Battery, 72)):
     gym.register(f"{task.__name__}-v0", task, max_episode_steps=limit)
+
+
+def door_key() -> gym.Env:
+    """MiniGrid's 5 x 5 DoorKey, with the agent's view as a vector. The only reward is at the goal."""
+    from minigrid.wrappers import ImgObsWrapper
+
+    return FlattenObservation(ImgObsWrapper(gym.make("MiniGrid-DoorKey-5x5-v0")))
+
+
+gym.register("DoorKey-v0", lambda **_: door_key())
