@@ -30,19 +30,20 @@ class ReplayTrainer:
     """
     Q critics that train themselves from a replay buffer, with no target network and no optimizer of yours.
 
-    Everything is in the env's units. ``critics`` is a ``ModuleList``, whose ``state_dict`` is all there is to save.
+    Observations, actions, rewards and values are all in the env's raw units. The attribute ``critics`` is a ``ModuleList``
+    of :class:`NeuralTDCritic`, whose ``state_dict`` is all there is to save.
 
-    :param observation_space: As for ``NeuralTDCritic``
-    :param action_space: As for ``NeuralTDCritic``
+    :param observation_space: The space of one env: Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them
+    :param action_space: Discrete, Box, MultiDiscrete or MultiBinary
     :param gamma: The discount
     :param seed: Seeds the weights and the choice of rows
-    :param n_critics: By default two
+    :param n_critics: By default two, or one for Discrete actions on the torch network, which images use
     :param n_steps: The steps of real rewards in a target. By default the data decides, between 1 and 3.
     :param temperature: If given, ``update`` without a policy is soft Q-learning at this temperature, in reward units
-    :param critic_kwargs: Options of ``NeuralTDCritic``
+    :param critic_kwargs: Options of :class:`NeuralTDCritic`, such as ``width`` and ``updates_per_step``
     """
 
-    #: Whether to do less work on noisy targets. A given ``updates_per_step`` is kept.
+    #: Whether to do less work on noisy targets. It is false if ``updates_per_step`` was given.
     spares_noise = True
 
     def __init__(
@@ -77,7 +78,13 @@ class ReplayTrainer:
     def of(
         cls, critics: Sequence[NeuralTDCritic], n_steps: int | None = None, temperature: float | None = None
     ) -> "ReplayTrainer":
-        """A trainer for Q critics that exist already, such as ``model.policy.critics``. They must have the same options."""
+        """
+        A trainer for Q critics that exist already, such as ``model.policy.critics``. It trains them in place.
+
+        :param critics: One or more Q critics with the same options
+        :param n_steps: As for the class
+        :param temperature: As for the class
+        """
         if not critics or any(critic.action_space is None or critic.options != critics[0].options for critic in critics):
             raise ValueError("critics must be one or more Q critics with the same options")
         trainer = cls.__new__(cls)
@@ -93,7 +100,7 @@ class ReplayTrainer:
 
     @property
     def trace_length(self) -> float:
-        """The steps of real rewards in a target at present, on average and where the episode goes on so long."""
+        """How many steps of real rewards a target holds at present, on average. The end of an episode cuts it short."""
         return self.n_steps or self.schedule.chosen_length
 
     def update(self, buffer: Buffer, policy: NextActions | None = None, n_new: int = 1) -> Report | None:
@@ -102,10 +109,11 @@ class ReplayTrainer:
 
         :param buffer: An SB3 ``ReplayBuffer``, ``Transitions``, or a dict of "observations", "actions", "rewards",
             "next_observations", "terminated" and perhaps "truncated". Arrays hold only filled rows, oldest first.
-        :param policy: Takes a batch of next observations as tensors, and gives the actions a'. It may give a pair: a' and
-            a bonus for each row, such as SAC's -α log π(a'). The backup takes the lowest critic. Without a policy,
-            Discrete actions are backed up by double Q-learning.
-        :return: The latest report, which is renewed every few hundred steps
+        :param policy: Takes n next observations as tensors, and gives the n actions a' in the env's units. It may give a
+            pair: a' and a bonus of shape (n,) in reward units, such as SAC's -α log π(a'). The backup takes the lowest
+            critic. Without a policy, Discrete actions are backed up by double Q-learning.
+        :param n_new: How many rows were added to the buffer since the last call
+        :return: The latest report, which is renewed at least every 500 steps of full work
         """
         critic = self._critics[0]
         if policy is not None and not callable(policy):
@@ -127,7 +135,14 @@ class ReplayTrainer:
         return self.schedule.train(_rows_of(buffer), task, count("n_new", n_new))
 
     def regress(self, observations: Tree, actions: object, targets: object) -> Report:
-        """Make one update of each critic for each row, toward your own ``targets`` of shape (n,) or (n, 1)."""
+        """
+        Make one update of each critic for each row, toward your own targets. Give the rows in random order.
+
+        :param observations: A batch of n raw observations
+        :param actions: The n actions, in the env's units
+        :param targets: Shape (n,) or (n, 1), in reward units
+        :return: A report whose errors were measured on these rows before training
+        """
         parts = self._checked_parts(observations, actions)
         column = as_column(targets, "targets").astype(np.float64)
         if len(column) != len(parts[0]):
@@ -135,11 +150,23 @@ class ReplayTrainer:
         return self.schedule.regress(parts, column)
 
     def sample_observations(self, buffer: Buffer, batch_size: int) -> Tree:
-        """Tensors of observations for an actor's step, drawn as the critics' rows are: recent ones more often."""
+        """
+        Draw observations for an actor's step, as the critics' rows are drawn: recent ones more often.
+
+        :param buffer: As for :meth:`update`
+        :param batch_size: How many to draw
+        :return: A tensor of raw observations with ``batch_size`` rows, or a dict or tuple of such tensors
+        """
         return self._tensors(_rows_of(buffer).draw_observations(count("batch_size", batch_size), self.schedule.actor_rng()))
 
     def q_values(self, observations: Tree, actions: th.Tensor) -> th.Tensor:
-        """Q(s, a) by the averaged weights, shape (n, critics). For Box actions it is differentiable in them."""
+        """
+        Q(s, a) according to each critic. It is differentiable in Box actions, but not in the observations.
+
+        :param observations: A batch of n raw observations, as arrays or tensors
+        :param actions: The n actions, in the env's units
+        :return: Shape (n, number of critics), in reward units
+        """
         actions = th.as_tensor(actions)
         parts = self._checked_parts(observations, actions)
         if not (actions.requires_grad and th.is_grad_enabled()):
@@ -150,18 +177,31 @@ class ReplayTrainer:
         return (actions.new_tensor(values) + (actions.new_tensor(slopes) * moves).sum(2)).T
 
     def action_values(self, observations: Tree) -> np.ndarray:
-        """The first critic's Q for every Discrete action, shape (n, number of actions)."""
+        """
+        The first critic's Q for every Discrete action.
+
+        :param observations: One raw observation, or a batch of n
+        :return: Shape (n, number of actions), in reward units
+        """
         return self._critics[0].action_values(observations)
 
     def action_slopes(self, parts: list[np.ndarray], n_critics: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """For unchecked arrays: Q as (critics, n), and its gradient in the action as (critics, n, actions)."""
+        """
+        For unchecked arrays: Q as (critics, n), and its gradient in the action as (critics, n, actions).
+
+        :meta private:
+        """
         values, slopes = zip(*(critic.action_slopes(parts) for critic in self._critics[:n_critics]), strict=True)
         return np.stack(values), np.stack(slopes)
 
     def greedy_task(
         self, parts: Callable[[Batch], list[np.ndarray]], gamma: float, n_steps: int | None, temperature: float | None
     ) -> Task:
-        """Double Q-learning. Unless ``n_steps`` is given, a trace ends before an action that is not greedy (Watkins 1989)."""
+        """
+        Double Q-learning. Unless ``n_steps`` is given, a trace ends before an action that is not greedy (Watkins 1989).
+
+        :meta private:
+        """
         first = self._critics[0]
         assert isinstance(first.action_space, spaces.Discrete)
         start = first.action_space.start
@@ -179,7 +219,11 @@ class ReplayTrainer:
         return Task(parts, score, gamma, follows=is_greedy)
 
     def score_actions(self, parts: list[np.ndarray], bonus: np.ndarray | float) -> tuple[np.ndarray, Backup]:
-        """The scores of unchecked arrays of (s', a'), and the backup that takes the lowest."""
+        """
+        The scores of unchecked arrays of (s', a'), and the backup that takes the lowest.
+
+        :meta private:
+        """
         return np.stack([critic.values(parts) for critic in self._critics])[..., None], TwinMinimum(bonus)
 
     def _score_policy(self, observations: Tree, policy: NextActions) -> tuple[np.ndarray, Backup]:

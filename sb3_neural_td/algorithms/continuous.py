@@ -193,6 +193,13 @@ class ContinuousMixin(OffPolicyMixin):
         return n_steps
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
+        """
+        Do the critics' work for the env steps since the last call, and then train the actor.
+
+        :param gradient_steps: As in SB3, it sets the number of the actor's steps. If there were no new env steps, as when
+            you call this by hand, the critics do the work of this many.
+        :param batch_size: The number of observations in each of the actor's steps
+        """
         rows = self._rows()
         schedule = self.trainer.schedule
         n_new = self._count_new_steps(gradient_steps)
@@ -230,7 +237,14 @@ class ContinuousMixin(OffPolicyMixin):
 
 
 class SAC(ContinuousMixin, sb3.SAC):  # type: ignore[misc]
-    """SB3's SAC with twin Neural TD critics and no target network. It takes the stock arguments."""
+    """
+    SB3's SAC with twin Neural TD critics and no target network.
+
+    It takes the stock arguments. ``learning_rate``, ``batch_size`` and ``net_arch`` apply to the actor alone, and have other
+    defaults than in SB3. ``tau`` and ``target_update_interval`` have no effect.
+
+    :param policy_kwargs: It may also hold ``critic_kwargs``, a dict of options for :class:`NeuralTDCritic`.
+    """
 
     policy: ActorMixin  # type: ignore[assignment]
     actor: sac.Actor
@@ -342,12 +356,12 @@ class DeterministicMixin(ContinuousMixin):
 
 
 class TD3(DeterministicMixin, sb3.TD3):  # type: ignore[misc]
-    """SB3's TD3 with twin Neural TD critics and no target networks. It takes the stock arguments."""
+    """SB3's TD3 with twin Neural TD critics and no target networks. It treats the stock arguments as :class:`SAC` does."""
 
     policy: ActorMixin  # type: ignore[assignment]
 
 
 class DDPG(DeterministicMixin, sb3.DDPG):  # type: ignore[misc]
-    """SB3's DDPG with a Neural TD critic and no target networks. It takes the stock arguments."""
+    """SB3's DDPG with one Neural TD critic and no target networks. It treats the stock arguments as :class:`SAC` does."""
 
     policy: ActorMixin  # type: ignore[assignment]

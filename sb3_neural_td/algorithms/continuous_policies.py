@@ -36,7 +36,14 @@ class ActorMixin(ReplayPolicy):
         return "sac" if isinstance(self, sac.SACPolicy) else "td3", self.critic_kwargs["n_critics"]
 
     def q_values(self, obs: PyTorchObs, actions: th.Tensor, n_critics: int | None = None) -> th.Tensor:
-        """Shape (n, critics), in the algorithm's units: observations as the actor sees them, and actions in [-1, 1]."""
+        """
+        Q(s, a) according to each critic, differentiable in both inputs. It replaces stock's ``critic(obs, actions)``.
+
+        :param obs: A batch of n observations as the actor sees them: normalised under ``VecNormalize``
+        :param actions: Shape (n, action size), scaled to [-1, 1]
+        :param n_critics: How many of the critics to ask; all by default
+        :return: Shape (n, number of critics), in the reward units that the algorithm sees
+        """
         low = actions.new_tensor(self.action_space.low).flatten()
         high = actions.new_tensor(self.action_space.high).flatten()
         raw = self.units.raw(obs)
@@ -50,7 +57,7 @@ class ActorMixin(ReplayPolicy):
 
 
 class NeuralTDSACPolicy(ActorMixin, sac.SACPolicy):  # type: ignore[misc]
-    """SAC's "MlpPolicy" with Neural TD critics."""
+    """SAC's "MlpPolicy" with Neural TD critics. The other policies of SAC, TD3 and DDPG have the same members."""
 
 
 class NeuralTDSACCnnPolicy(ActorMixin, sac.CnnPolicy):  # type: ignore[misc]

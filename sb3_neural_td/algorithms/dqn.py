@@ -122,7 +122,15 @@ class NeuralTDDQNMultiInputPolicy(DQNMixin, stock.MultiInputPolicy):  # type: ig
 
 
 class DQN(OffPolicyMixin, sb3.DQN):
-    """SB3's DQN, learning by double neural Q-learning with no target network. It takes the stock arguments."""
+    """
+    SB3's DQN with Neural TD critics, which learn by double Q-learning and need no target network.
+
+    It takes the stock arguments. ``learning_rate``, ``batch_size``, ``tau``, ``target_update_interval``, ``max_grad_norm``
+    and ``net_arch`` have no effect, because the critics train themselves.
+
+    :param policy_kwargs: It may also hold ``critic_kwargs``, a dict of options for :class:`NeuralTDCritic`, and a
+        ``temperature`` in raw reward units, which turns on soft Q-learning.
+    """
 
     policy: DQNMixin  # type: ignore[assignment]
     policy_mixin = DQNMixin
@@ -136,6 +144,11 @@ class DQN(OffPolicyMixin, sb3.DQN):
 
     @property
     def q_net(self) -> QScores:  # type: ignore[override]
+        """
+        A module that gives Q for every action, shape (n, number of actions), from tensors of n observations.
+
+        As in SB3, observations and values are in the units that the algorithm sees: normalised under ``VecNormalize``.
+        """
         return self.policy.q_net
 
     @property
@@ -156,6 +169,12 @@ class DQN(OffPolicyMixin, sb3.DQN):
         return self.trainer.greedy_task(self._parts, self.gamma, self._trace_length(), self.policy.temperature)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        """
+        Do the critics' work for the env steps since the last call.
+
+        :param gradient_steps: If there were no such steps, as when you call this by hand, do the work of this many
+        :param batch_size: Not used
+        """
         self._train_critics(self._rows(), self._count_new_steps(gradient_steps))
         self._n_updates += gradient_steps
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")

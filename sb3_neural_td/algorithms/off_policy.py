@@ -54,6 +54,7 @@ class ReplayPolicy(WithCritic):
 
     @property
     def critics(self) -> list[NeuralTDCritic]:
+        """All the Q critics, beginning with ``critic``. Each works in the env's raw units."""
         return [self.critic, *self.twins]
 
     def observed(self, observations: Tree) -> list[np.ndarray]:
@@ -106,7 +107,7 @@ class OffPolicyMixin(NeuralTDAlgorithm, OffPolicyAlgorithm):
 
     @property
     def trainer(self) -> ReplayTrainer:
-        """What trains the policy's critics."""
+        """The :class:`ReplayTrainer` that trains the policy's critics."""
         if self._trainer is None or list(self._trainer.critics) != self.policy.critics:
             self._trainer = ReplayTrainer.of(self.policy.critics)
         return self._trainer

@@ -39,12 +39,14 @@ class Report:
     """
     What a call of ``fit`` or ``update`` did.
 
-    :param n_updates: Rows trained on, repeats counted
-    :param td_error: Root mean square of r + γ Q(s', a') - Q(s, a) in reward units; after ``fit``, before ``update``
-    :param explained_variance: The share of the λ-returns' variance that the values explain, at the same moment
-    :param distance: ‖W̄ - W(0)‖, to be compared with the radius
-    :param bound_fraction: The share of projections that found the weights outside the ball
-    :param converged: Whether ``fit`` met its test, with values that are neither diverged nor wrongly constant. None for
+    :ivar n_updates: The number of rows trained on, repeats counted
+    :ivar td_error: The root mean square of r + γ Q(s', a') - Q(s, a), or of the same with V, in reward units. ``fit``
+        measures it after training, and ``update`` on the new rows before it trains on them.
+    :ivar explained_variance: The share of the λ-returns' variance that the values explain, at the same moment. 1 is
+        perfect, and 0 is no better than a constant.
+    :ivar distance: How far the averaged weights are from the initial ones, to be compared with the option ``radius``
+    :ivar bound_fraction: The share of projections that found the weights outside the ball, from 0 to 1
+    :ivar converged: Whether ``fit`` met its test, with values that are neither diverged nor wrongly constant. None for
         ``update``.
     """
 

@@ -51,7 +51,7 @@ class Transitions:
     :param truncated: A time limit cut the episode, so s' keeps its value
     :param actions: In the env's units. Only a Q critic needs them.
     :param next_actions: What the evaluated policy does at s'. Only a Q critic needs them.
-    :param next_probabilities: (n, number of actions) π(·|s'), with which a Q critic backs up the expectation over a'
+    :param next_probabilities: (n, number of actions) π(· | s'), with which a Q critic backs up the expectation over a'
     :param successors: The row of the same episode's next step, or -1. By default they are found from the observations,
         in rows of one env after another or of several envs step by step.
     :param midway: Rows that do not begin an episode, although the step before them is missing. Choosing rows sets it.

@@ -1,7 +1,8 @@
 """
 Cai, Yang, Lee and Wang, "Neural Temporal-Difference Learning Converges to Global Optima" (2019), to the letter.
 
-Plain functions of arrays, with no scaling, λ-returns or tuned defaults. docs/paper.md is the guide.
+These are plain functions of arrays, with no scaling, λ-returns or tuned defaults, so values are in the units of the rewards.
+In the shapes, n counts the rows, d the numbers in an input, and m the neurons.
 """
 
 from sb3_neural_td.paper.algorithms import (

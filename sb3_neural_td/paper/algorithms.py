@@ -43,10 +43,10 @@ def neural_td(
     :param w0: (m, d) W(0)
     :param b: (m,) signs, -1 or +1
     :param gamma: γ, or (n,) discounts with 0 on terminal rows
-    :param radius: B; inf for no projection
+    :param radius: B, the radius of the ball; inf for no projection
     :param step_size: η
     :param order: The rows to visit, repeats allowed; by default each row once, in order
-    :return: (m, d) W̄
+    :return: (m, d) the averaged weights W̄
     """
     x = as_shaped(x, "x", "n", "d")
     problem = _transitions(x, r, as_shaped(next_x, "next_x", *x.shape)[:, None], gamma)
@@ -86,6 +86,7 @@ def population_td(
     """
     Algorithm 1 with the population update: E_μ[δ ∇Q] takes the place of δ ∇Q. Computed in float64.
 
+    :param problem: The chain over which the expectation is taken
     :param w0: (m, d) W(0)
     :param b: (m,) signs, -1 or +1
     :param radius: B; inf for no projection

@@ -44,11 +44,11 @@ class FiniteProblem:
         return as_shaped(q, name, len(self.r)).astype(np.float64)
 
     def bellman(self, q: Numbers) -> np.ndarray:
-        """T q = r + γ P q, for (n,) values."""
+        """The Bellman operator T q = r + γ P q, from (n,) values to (n,) values."""
         return self.r + self.gamma * (self.transitions @ self._as_values(q))
 
     def true_values(self) -> np.ndarray:
-        """Q^π = (I - γP)^(-1) r, shape (n,)."""
+        """The exact values Q^π = (I - γP)^(-1) r, shape (n,)."""
         system = np.eye(len(self.r)) - self.gamma * self.transitions
         if self.gamma == 1 and np.linalg.matrix_rank(system, tol=_SLACK / len(self.r)) < len(self.r):
             raise ValueError("gamma = 1 needs transitions under which every episode ends")

@@ -11,8 +11,9 @@ def initialize(width: int, n_inputs: int, seed: int | None = None) -> tuple[np.n
     """
     Draw W_j(0) from N(0, I/d) and b_j uniformly from {-1, +1}, as Algorithm 1 does.
 
-    :param width: m
-    :param n_inputs: d
+    :param width: m, the number of neurons
+    :param n_inputs: d, the numbers in an input
+    :param seed: Seeds both draws
     :return: W(0), (m, d), and b, (m,)
     """
     m = count("width", width)
