@@ -1,20 +1,24 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: test sabotage test-oldest demo format bench-setup
+.PHONY: test docs sabotage test-oldest demo format bench-setup
 
 # Torch is pinned for development only, so that figures and fixtures repeat.
 .venv/installed: setup.cfg
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -e ".[dev]"
+	$(BIN)/pip install -q -e ".[dev,docs]"
 	touch $@
 
-test: .venv/installed
+test: .venv/installed docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+
+# Every page is read afresh, because Sphinx does not repeat the warnings of a page that has not changed.
+docs: .venv/installed
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --builder html docs out/docs
 
 # With a part of the method switched off, every test that is marked as claiming that part must fail.
 sabotage: .venv/installed
