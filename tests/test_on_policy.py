@@ -290,3 +290,17 @@ def test_refusals():
         PPO("MlpPolicy", steady(), critic_kwargs={})
     with pytest.raises(ValueError, match="width"):
         PPO("MlpPolicy", steady(), policy_kwargs={"critic_kwargs": {"width": -1}})
+
+
+def test_short_rollouts_gather_for_the_critic_and_no_row_is_lost():
+    def note(hook):
+        work.append(model.critic.n_updates)
+        np.testing.assert_allclose(model.rollout_buffer.values[0], values(model, model.rollout_buffer.observations[0]), 1e-5)
+        np.testing.assert_allclose(hook.locals["values"][:, 0], values(model, hook.locals["new_obs"]), 1e-5)
+
+    work = []
+    model = A2C("MlpPolicy", flip(n_envs=10), n_steps=5, gamma=0.8, seed=0)
+    model.learn(600, Hook(rollout_end=note))
+    assert np.flatnonzero(np.diff(work, prepend=0)).tolist() == [0, 3, 6, 9]
+    assert model.critic.stream.window.size == 600
+    assert_flip_is_learned(model)

@@ -108,15 +108,22 @@ class SarsaBuffer:
         done = record["terminated"] | record["truncated"]
         if self.mode == AutoresetMode.SAME_STEP:
             for i in done.nonzero()[0].tolist():
-                self._put_final_observation(record, step, i)
+                put_final_observation(self.observation_space, record, i, _final_observation(step, i), env=i)
         elif self.mode == AutoresetMode.NEXT_STEP:
             self._resetting = done & record["kept"]
+        self._append(record)
+        return record
+
+    def _append(self, record: Record) -> None:
         if len(self._steps) == BLOCK:
             self._blocks.append(concatenate(self._steps))
             self._steps = []
         self._steps.append(record)
         self._n_rows += int(np.count_nonzero(record["kept"]))
-        return record
+
+    def extend(self, record: Record) -> None:
+        """Take the rows of whole steps as they are, by the field names of ``Transitions``. ``get`` checks them."""
+        self._append(record | {"kept": np.ones(len(record["rewards"]), bool)})
 
     def _read_outcome(self, step: tuple) -> Record:
         if not isinstance(step, tuple | list) or len(step) != self._step_length:
@@ -128,31 +135,10 @@ class SarsaBuffer:
         else:
             truncated = np.zeros(self.n_envs, bool)
             for i in terminated.nonzero()[0].tolist():
-                truncated[i] = _info(step[3], i).get("TimeLimit.truncated", False)
+                truncated[i] = hit_time_limit(info_of(step[3], i))
             terminated = terminated & ~truncated
         next_observations = self._batch(self.observation_space, step[0], "the env's observations")
         return {"rewards": rewards, "terminated": terminated, "truncated": truncated, "next_observations": next_observations}
-
-    def _put_final_observation(self, record: Record, step: tuple, i: int) -> None:
-        """
-        Replace env i's first observation of the next episode.
-
-        SB3 runs without a final observation, and never reads that of an episode that terminated. So the observation
-        before stands in for one that is missing, or that a wrapper has left in another form where it has no value.
-        """
-        if len(step) == SB3_STEP:
-            final = _info(step[3], i).get("terminal_observation")
-        else:
-            final = step[4]["final_obs"][i] if "final_obs" in step[4] else None
-        row = take(record["observations"], np.s_[i : i + 1])
-        if final is not None:
-            try:
-                row = read(self.observation_space, _shaped(self.observation_space, final), f"the final observation of env {i}")
-            except ValueError:
-                if not record["terminated"][i]:
-                    raise
-        for batch, part in zip(leaves(record["next_observations"]), leaves(row), strict=True):
-            batch[i] = part[0]
 
     def reset(self) -> None:
         """Forget the recorded steps, and any reset that an env still had to make. Call it when you reset a vector env."""
@@ -192,9 +178,38 @@ class SarsaBuffer:
         return data
 
 
-def _info(infos: Sequence[Info], i: int) -> Info:
+def info_of(infos: Sequence[Info], i: int) -> Info:
     """Some ``VecEnv``s give no infos at all."""
     return infos[i] if len(infos) else {}
+
+
+def hit_time_limit(info: Info) -> bool:
+    """Whether an episode that a ``VecEnv`` reports as done was cut, and did not terminate."""
+    return bool(info.get("TimeLimit.truncated", False))
+
+
+def _final_observation(step: tuple, i: int) -> object:
+    if len(step) == SB3_STEP:
+        return info_of(step[3], i).get("terminal_observation")
+    return step[4]["final_obs"][i] if "final_obs" in step[4] else None
+
+
+def put_final_observation(space: gym.Space, record: Record, row: int, final: object, env: int) -> None:
+    """
+    Replace the s' of a row, which is the first observation of the next episode.
+
+    SB3 runs without a final observation, and never reads that of an episode that terminated. So the observation
+    before stands in for one that is missing, or that a wrapper has left in another form where it has no value.
+    """
+    replacement = take(record["observations"], np.s_[row : row + 1])
+    if final is not None:
+        try:
+            replacement = read(space, _shaped(space, final), f"the final observation of env {env}")
+        except ValueError:
+            if not record["terminated"][row]:
+                raise
+    for batch, part in zip(leaves(record["next_observations"]), leaves(replacement), strict=True):
+        batch[row] = part[0]
 
 
 def _shaped(space: gym.Space, observation: Any) -> object:

@@ -52,6 +52,7 @@ class NeuralTDCallback(BaseCallback):
     def _on_training_end(self) -> None:
         feeder = self.feeder
         feeder.learn_bonus()
+        feeder.learn_waiting_rows()
         if feeder.step is not None:  # stopped in mid-rollout, where SB3 would resume from the observation before the last
             self.model._last_obs = feeder.step.new_obs
             self.model._last_episode_starts = feeder.step.dones

@@ -8,7 +8,7 @@ import torch as th
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from sb3_neural_td.acting.buffer import SarsaBuffer
+from sb3_neural_td.acting.buffer import Record, SarsaBuffer
 from sb3_neural_td.acting.normalization import (
     Info,
     Observations,
@@ -21,9 +21,13 @@ from sb3_neural_td.acting.normalization import (
 )
 from sb3_neural_td.acting.policies import BatchPolicy
 from sb3_neural_td.algorithms.policies import ActorCriticMixin
+from sb3_neural_td.algorithms.steps import StepLog
 from sb3_neural_td.core.learner import Report
 from sb3_neural_td.data.transitions import Transitions
 from sb3_neural_td.encoding.arrays import check_finite, concatenate, take, tree_map
+
+#: Shorter rollouts gather until they have so many rows, because each update has a fixed cost of dozens of rows
+FEWEST_ROWS = 128
 
 
 def log_report(logger: Logger, report: Report, n_updates: int) -> None:
@@ -46,7 +50,7 @@ class Step(NamedTuple):
 class Rollout:
     """A full rollout: its rows in raw units, and what was written to the buffer, each (steps, envs)."""
 
-    data: Transitions
+    rows: Record
     values: np.ndarray
     rewards: np.ndarray
     last_values: np.ndarray
@@ -67,8 +71,9 @@ class CriticFeeder:
         self.rollout: Rollout | None = None
         #: Someone has added to a full buffer's rewards or returns, and is taken to do so each time
         self.expects_bonus = False
-        #: For each recorded step, what its rewards were divided by
-        self.reward_scales: list[float] = []
+        self.log = StepLog(policy.observation_space, model.n_envs)
+        #: The rows that the critic has yet to learn from
+        self.waiting: SarsaBuffer | None = None
         if model.env is not None:
             self.open_rollout()
 
@@ -79,13 +84,7 @@ class CriticFeeder:
         self.normalizers = find_normalizers(env)
         normalizer = find_normalizer(env)
         self.undone = normalizer if can_undo(normalizer, env.observation_space) else None
-        actor = None
-        if self.policy.critic_type == "Q":
-            actor = BatchPolicy(
-                self.policy, self.policy.observation_space, env.action_space, normalize=self.policy.units.normalize_obs
-            )
-        self.steps = SarsaBuffer(env, actor)
-        self.reward_scales = []
+        self.log = StepLog(env.observation_space, env.num_envs)
         self._observe(self.model._last_obs)
 
     def _observe(self, seen: Observations | None) -> None:
@@ -103,18 +102,18 @@ class CriticFeeder:
             self._observe(observations)
         before = self.raw
         self._observe(step.new_obs)
+        self.log.add(before, np.array(step.actions), self.raw, reward_scale(self.normalizers))
+        if not np.count_nonzero(step.dones):
+            return rewards
         infos = step.infos if self.undone is None else raw_infos(self.undone, step.infos, step.dones)
-        scale = reward_scale(self.normalizers)
-        raw_rewards = step.rewards.astype(np.float64) * scale if self.normalizers else step.rewards.astype(np.float32)
-        row = self.steps.add(before, step.actions, (self.raw, raw_rewards, step.dones, infos))
-        self.reward_scales.append(scale)
-        return self._without_bootstraps(rewards, step, row["truncated"]) if row["truncated"].any() else rewards
+        cut = self.log.end_episodes(step.dones, infos)
+        return self._without_bootstraps(rewards, step, cut) if cut else rewards
 
-    def _without_bootstraps(self, rewards: np.ndarray, step: Step, truncated: np.ndarray) -> np.ndarray:
+    def _without_bootstraps(self, rewards: np.ndarray, step: Step, cut: list[int]) -> np.ndarray:
         """Since the step was announced, SB3 has added γ V(final observation), and later callbacks may have added more."""
         rewards = np.array(rewards, dtype=np.float64)
         bootstrapped = step.rewards.copy()
-        for i in np.flatnonzero(truncated):
+        for i in cut:
             final = step.infos[i].get("terminal_observation")
             if final is None or rewards[i] == step.rewards[i]:
                 continue
@@ -124,24 +123,42 @@ class CriticFeeder:
         return rewards.astype(np.float32)
 
     def has_steps(self) -> bool:
-        return bool(self.reward_scales)
+        return len(self.log) > 0
 
-    def _rows(self) -> Transitions:
+    def _rows(self) -> Record:
         """The recorded steps, with the rewards and the ends of episodes that the buffer now holds."""
         buffer = self.model.rollout_buffer
-        data = self.steps.get()
-        if len(data) != buffer.rewards.size:
-            raise ValueError(
-                f"The rollout buffer has {buffer.rewards.size} rows for {len(data)} steps: the critic needs one for each"
-            )
-        rewards = buffer.rewards * np.array(self.reward_scales)[:, None]
-        self.reward_scales = []
-        ended = np.append(buffer.episode_starts[1:] != 0, np.zeros(buffer.n_envs, bool))
-        # In place, because new Transitions would check all the rows again.
-        check_finite(rewards.ravel(), "The rollout buffer's rewards")
-        data.rewards[:] = rewards.ravel()
-        data.terminated[ended & ~data.truncated] = True
-        return data
+        log = self.log
+        self.log = StepLog(log.observation_space, log.n_envs)
+        rows = log.rows(buffer.rewards)
+        check_finite(rows["rewards"], "The rollout buffer's rewards")
+        ended = np.flatnonzero(buffer.episode_starts[1:])
+        rows["terminated"][ended] = ~rows["truncated"][ended]
+        return rows
+
+    def _gather(self, rows: Record) -> None:
+        """Train the critic once enough rows wait. A new critic has no values to give, so it does not wait."""
+        if self.waiting is None:
+            self.waiting = self._new_buffer()
+        self.waiting.extend(rows)
+        if len(self.waiting) >= FEWEST_ROWS or self.policy.critic.n_updates == 0:
+            self.learn_waiting_rows()
+
+    def _new_buffer(self) -> SarsaBuffer:
+        env = self.model.env
+        assert env is not None
+        if self.policy.critic_type == "V":
+            return SarsaBuffer(env)
+        policy = self.policy
+        return SarsaBuffer(
+            env, BatchPolicy(policy, policy.observation_space, env.action_space, normalize=policy.units.normalize_obs)
+        )
+
+    def learn_waiting_rows(self) -> None:
+        if self.waiting is not None:
+            data = self.waiting.get()
+            self.waiting = None
+            self._update(data)
 
     def _update(self, data: Transitions) -> None:
         critic = self.policy.critic
@@ -149,21 +166,21 @@ class CriticFeeder:
         log_report(self.model.logger, critic.update(data), critic.n_updates)
 
     def learn(self) -> Rollout:
-        """Train the critic on the full buffer. Give values, and rewards with bootstraps, in the present reward scale."""
+        """Give the critic the full buffer. Return values, and rewards with bootstraps, in the present reward scale."""
         self.policy.units.follow(self.model.env)
-        data = self._rows()
+        rows = self._rows()
         if not self.expects_bonus:
-            self._update(data)
+            self._gather(rows)
+        n = len(rows["rewards"])
         n_envs = self.model.rollout_buffer.n_envs
         scale = float(self.policy.units.reward_scale)
-        cut = np.flatnonzero(data.truncated)
-        ends = np.concatenate([cut, np.arange(len(data) - n_envs, len(data))])
-        all_values = self.policy.raw_values(concatenate([data.observations, take(data.next_observations, ends)])) / scale
-        values, cut_values, last_values = np.split(all_values, [len(data), len(data) + len(cut)])
-        rewards = data.rewards / scale
-        rewards[cut] += self.model.gamma * cut_values
+        cut = np.flatnonzero(rows["truncated"])
+        ends = np.concatenate([cut, np.arange(n - n_envs, n)])
+        values = self.policy.raw_values(concatenate([rows["observations"], take(rows["next_observations"], ends)])) / scale
+        rewards = rows["rewards"] / scale
+        rewards[cut] += self.model.gamma * values[n:-n_envs]
         rewards = rewards.astype(np.float32).reshape(-1, n_envs)
-        self.rollout = Rollout(data, values.reshape(-1, n_envs), rewards, last_values, self.expects_bonus)
+        self.rollout = Rollout(rows, values[:n].reshape(-1, n_envs), rewards, values[-n_envs:], self.expects_bonus)
         return self.rollout
 
     def learn_from_buffer(self) -> None:
@@ -180,7 +197,7 @@ class CriticFeeder:
             rewards=seen.rewards * float(units.reward_scale),
         )
         self._update(data)
-        self.rollout = Rollout(data, buffer.values, buffer.rewards.copy(), np.zeros(0), waits_for_bonus=False)
+        self.rollout = Rollout(vars(data), buffer.values, buffer.rewards.copy(), np.zeros(0), waits_for_bonus=False)
 
     def _bonus(self, rollout: Rollout) -> np.ndarray:
         """What was added to the full buffer's rewards, or else to its returns."""
@@ -201,7 +218,7 @@ class CriticFeeder:
         self.expects_bonus |= bool(bonus.any())
         if rollout.waits_for_bonus:
             rollout.waits_for_bonus = False
-            self._update(replace(rollout.data, rewards=rollout.data.rewards + bonus))
+            self._gather(rollout.rows | {"rewards": rollout.rows["rewards"] + bonus})
 
     def close_rollout(self) -> None:
         """The buffer is about to be emptied."""

@@ -50,6 +50,8 @@ class ActorCriticMixin(WithCritic, _ActorCritic):
     quantiles: th.Tensor
     #: While SB3's loop collects steps, ``forward`` gives zeros for the values, which the buffer replaces
     acts_only = False
+    #: From the buffer's last step until it takes its values. SB3 asks for one more value in between, which is replaced too.
+    buffer_is_full = False
 
     def __init__(self, *args: object, critic_type: str = "V", **kwargs: Any) -> None:
         if critic_type not in ("V", "Q"):
@@ -100,6 +102,8 @@ class ActorCriticMixin(WithCritic, _ActorCritic):
 
     def predict_values(self, obs: PyTorchObs) -> th.Tensor:
         """V(s), shape (n, 1), for observations and in the reward units that the algorithm sees."""
+        if self.acts_only and self.buffer_is_full:
+            return th.zeros(len(leaves(obs)[0]), 1, device=leaves(obs)[0].device)
         return _reachable(self.state_values(obs))
 
     def state_values(self, obs: PyTorchObs) -> th.Tensor:

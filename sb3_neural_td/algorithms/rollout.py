@@ -37,13 +37,17 @@ class CriticBuffer(RolloutBuffer):
         return _blank, (self.plain_class,), state
 
     def reset(self) -> None:
+        self.feeder.policy.buffer_is_full = False
         self.feeder.close_rollout()
         super().reset()
 
     def add(self, obs: np.ndarray, action: np.ndarray, reward: np.ndarray, *args: Any, **kwargs: Any) -> None:
         super().add(obs, action, self.feeder.record(obs, reward), *args, **kwargs)
+        if self.full:
+            self.feeder.policy.buffer_is_full = True
 
     def compute_returns_and_advantage(self, last_values: th.Tensor, dones: np.ndarray) -> None:
+        self.feeder.policy.buffer_is_full = False
         if not self.feeder.has_steps():  # someone computes them again, after changing the rewards
             super().compute_returns_and_advantage(last_values, dones)
             return

@@ -41,7 +41,7 @@ def named_leaves(tree: Tree, name: str = "") -> list[tuple[str, Array]]:
 
 
 def leaves(tree: Tree) -> list[Array]:
-    return [tree] if isinstance(tree, np.ndarray) else [leaf for _, leaf in named_leaves(tree)]
+    return [tree] if isinstance(tree, (np.ndarray, th.Tensor)) else [leaf for _, leaf in named_leaves(tree)]
 
 
 def take(tree: Tree, rows: np.ndarray | slice | SupportsIndex) -> Tree:
@@ -49,6 +49,8 @@ def take(tree: Tree, rows: np.ndarray | slice | SupportsIndex) -> Tree:
 
 
 def concatenate(trees: list[Tree]) -> Tree:
+    if type(trees[0]) is np.ndarray:
+        return np.concatenate(trees)
     return tree_map(lambda *arrays: np.concatenate(arrays), *trees)
 
 
