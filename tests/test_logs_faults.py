@@ -226,3 +226,15 @@ def test_a_few_wild_episodes_do_not_mask_hidden_state():
     steps = np.random.default_rng(0).normal(size=(4000, 1)) * np.where(rows < 200, 10, 1)[:, None]
     links = np.r_[rows[1:], -1]
     assert gain_from_history(0 * steps, steps, np.roll(steps, 1) / steps.std(), links, rows, seed=0) > LEAST_GAIN
+
+
+def test_whole_numbers_are_categories_however_they_are_stored():
+    data = collect(lambda _: np.random.randint(4), "FrozenLake-v1", 1500, seed=0)
+    moves = dict.fromkeys(range(16), 1)  # a dict takes no array for a key
+    clean = evaluate(moves.get, data=data, **QUICK)
+    as_floats = {name: getattr(data, name).astype(np.float32) for name in ("observations", "next_observations", "actions")}
+    for changes in (as_floats, {"actions": data.actions[:, None]}, {"actions": as_floats["actions"][:, None]}):
+        result = evaluate(moves.get, data=replace(data, **changes), **QUICK)
+        assert (result.value, result.interval) == (clean.value, clean.interval)
+    between = evaluate(lambda _: 1.5, data=replace(data, **as_floats)[:30], **QUICK)
+    assert isinstance(between.actor.action_space, spaces.Box)

@@ -129,6 +129,19 @@ def test_missing_steps_make_neither_a_transition_nor_a_start():
         assert data.observations[find_starts(data, False).rows].tolist() == [0.5, 100.5, 300.5]
 
 
+def test_a_date_is_missing_only_if_other_episodes_have_it():
+    """No shop opens at the weekend. Shop 1 lacks a Tuesday, and shop 2 opens two days late."""
+    x = np.setdiff1d(100 * np.arange(3)[:, None] + np.arange(8), [103, 200, 201])
+    days = pd.bdate_range("2024-02-01", periods=8)[x % 100]
+    data = Transitions.from_table({"episode": x // 100, "time": days, "obs": x + 0.5, "action": 0 * x, "reward": 0 * x})
+    assert (data.next_observations == data.observations + 1).all() and len(data) == 7 + 5 + 5
+    assert data.observations[find_starts(data, False).rows].tolist() == [0.5, 100.5, 202.5]
+
+
+def test_a_csv_file_is_closed(read_text, recwarn):
+    assert columns_of(read_text(TEXT)) == EXPECTED and not [each for each in recwarn if each.category is ResourceWarning]
+
+
 def test_done_is_a_termination_only_where_no_time_limit_is_marked(frame):
     table = frame.rename(columns={"terminated": "done"})
     with pytest.raises(ValueError, match="'done' could mark terminations or time limits"):
@@ -137,10 +150,11 @@ def test_done_is_a_termination_only_where_no_time_limit_is_marked(frame):
     assert columns_of(Transitions.from_table(table.assign(timeout=table.index == 5), observations=["x", "y"])) == EXPECTED
 
 
-def test_episodes_that_end_for_no_stated_reason_get_a_warning():
+def test_episodes_that_end_for_no_stated_reason_are_refused():
     table = {"episode": [0, 0, 1, 1, 1, 2, 2], "obs": np.arange(7.0), "action": [0] * 7, "reward": [1] * 7}
-    with pytest.warns(UserWarning, match="differ in length"):
-        assert Transitions.from_table(table).truncated.sum() == 3
+    with pytest.raises(ValueError, match="differ in length"):
+        Transitions.from_table(table)
+    assert Transitions.from_table(table | {"terminated": [False] * 7}).truncated.sum() == 3
 
 
 MISTAKES = {

@@ -30,6 +30,8 @@ UNCLEAR_UNITS = (
     "The buffer's actions could be scaled to [-1, 1], as SB3 stores them and as they were read, or be in the env's units. "
     "Pass them as Transitions, in the env's units, to get an interval."
 )
+#: Whole numbers that are stored as floats are categories if they lie within so many of zero, and quantities otherwise
+MOST_FLOAT_CODES = 4096
 MINARI_ID = re.compile(r"[\w/-]+-v\d+")
 
 
@@ -184,10 +186,14 @@ def infer_space(*batches: Tree) -> spaces.Space:
         return spaces.Dict({key: infer_space(*(batch[key] for batch in batches)) for key in first})
     if isinstance(first, tuple):
         return spaces.Tuple([infer_space(*parts) for parts in zip(*batches, strict=True)])
-    if first.dtype.kind in "biu" and first.ndim == 1:
+    if first.ndim == 1 and all(map(_holds_codes, batches)):
         low = min(0, *(int(batch.min()) for batch in batches))
         high = max(int(batch.max()) for batch in batches)
         return spaces.Discrete(high - low + 1, start=low)
     if first.dtype == np.uint8:
         return spaces.Box(0, 255, first.shape[1:], np.uint8)
     return spaces.Box(-np.inf, np.inf, first.shape[1:] or (1,), np.float64)
+
+
+def _holds_codes(batch: np.ndarray) -> bool:
+    return batch.dtype.kind in "biu" or bool(np.all((batch == np.round(batch)) & (np.abs(batch) < MOST_FLOAT_CODES)))

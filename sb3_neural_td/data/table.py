@@ -1,7 +1,6 @@
 """Transitions from a table with a row for each step. D4RL's and d3rlpy's layouts are such tables."""
 
 import re
-import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -29,6 +28,8 @@ REQUIRED = ("observations", "actions", "rewards")
 ANY_END = ("done", "dones")
 #: Step numbers further apart than this many times the usual have steps missing between them
 GAP = 1.5
+#: Episodes share a calendar if so many rows have each date, on average
+SHARED_DATES = 1.5
 #: With fewer steps, a column could look like a counter by chance
 FEWEST_COUNTED = 10
 
@@ -42,11 +43,13 @@ class Order(NamedTuple):
 
     :param is_first: The row is the first that the table has of its episode
     :param after_gap: Steps are missing just before the row
+    :param end_together: All the episodes stop at the same time, so it is the table that ends them
     """
 
     rows: np.ndarray
     is_first: np.ndarray
     after_gap: np.ndarray
+    end_together: bool = False
 
 
 def read_table(source: object, named: Mapping[str, Columns | None]) -> Transitions:
@@ -61,7 +64,7 @@ def read_table(source: object, named: Mapping[str, Columns | None]) -> Transitio
         columns = {role: _gather(cells, names[role], np.arange(n)) for role in (*VECTORS, "rewards")}
         return Transitions(**columns, terminated=terminated, truncated=truncated)
     order = _find_order(cells, names, n)
-    _warn_of_unmarked_ends(names, order)
+    _refuse_unmarked_ends(names, order)
     return _link(cells, names, order, terminated[order.rows], truncated[order.rows])
 
 
@@ -189,7 +192,8 @@ def _find_order(cells: Cells, names: Mapping[str, Names], n: int) -> Order:
     if is_repeated.any():
         row = rows[is_repeated.argmax()]
         cells.table.refuse(name, row, f"the time {times[row]} comes twice in one episode. Remove the row, or name episodes.")
-    return Order(rows, is_first, _find_gaps(times[rows], is_first))
+    last_times = times[rows][np.roll(is_first, -1)]
+    return Order(rows, is_first, _find_gaps(times[rows], is_first), end_together=len(np.unique(last_times)) == 1)
 
 
 def _refuse_disorder(cells: Cells, names: Mapping[str, Names], rows: np.ndarray, is_first: np.ndarray) -> None:
@@ -215,7 +219,9 @@ def _refuse_disorder(cells: Cells, names: Mapping[str, Names], rows: np.ndarray,
 
 
 def _find_gaps(times: np.ndarray, is_first: np.ndarray) -> np.ndarray:
-    """Only evenly spaced numbers show that steps are missing. Dates may skip weekends, and events come when they do."""
+    """Only evenly spaced times show that steps are missing, because events come when they do."""
+    if times.dtype.kind == "M":
+        return _find_missing_dates(times, is_first)
     if times.dtype.kind not in "iuf" or is_first.all():
         return np.zeros(len(times), bool)
     intervals = np.diff(times.astype(np.float64), prepend=0)
@@ -227,13 +233,21 @@ def _find_gaps(times: np.ndarray, is_first: np.ndarray) -> np.ndarray:
     return np.where(is_first, counts_steps & (times > first_time), intervals > GAP * usual)
 
 
-def _warn_of_unmarked_ends(names: Mapping[str, Names], order: Order) -> None:
+def _find_missing_dates(dates: np.ndarray, is_first: np.ndarray) -> np.ndarray:
+    """A date is missing if the episodes share a calendar that has it. One that they all skip, such as a Sunday, is not."""
+    calendar, places = np.unique(dates, return_inverse=True)
+    intervals = np.diff(places, prepend=0)
+    is_shared = SHARED_DATES * len(calendar) <= len(dates) and np.sum(intervals[~is_first] == 1) > 0.5 * np.sum(~is_first)
+    return is_shared & ~is_first & (intervals > 1)
+
+
+def _refuse_unmarked_ends(names: Mapping[str, Names], order: Order) -> None:
+    """Episodes that all stop at one length or at one time were cut short. So may the last one be."""
     lengths = np.diff(np.flatnonzero(np.r_[order.is_first, True]))
-    if not names["terminated"] and not names["truncated"] and len(set(lengths[:-1])) > 1:
-        warnings.warn(
-            "The episodes differ in length and no column says why, so each counts as cut short, with rewards still to come. "
-            "Name a column as terminated or truncated.",
-            stacklevel=4,
+    if not names["terminated"] and not names["truncated"] and len(set(lengths[:-1])) > 1 and not order.end_together:
+        raise ValueError(
+            "The episodes differ in length, and no column says whether they ended or were cut short, which give different "
+            "values. Add a column named 'terminated' that is true where an episode really ended, and false elsewhere."
         )
 
 

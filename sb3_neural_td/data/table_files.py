@@ -75,8 +75,8 @@ def _from_frame(frame: "DataFrame") -> Table:
 def _read_text(path: Path, reward_names: Collection[str]) -> Table:
     with naming_extras():
         import pandas as pd
-    with reading(path, "text in UTF-8") as file:
-        text = io.TextIOWrapper(file, encoding="utf-8-sig").read()
+    with reading(path, "text in UTF-8") as file, io.TextIOWrapper(file, encoding="utf-8-sig") as decoded:
+        text = decoded.read()
     lines = text.split("\n", MOST_TITLE_LINES)
     n_titles, separator = _find_header(lines[:MOST_TITLE_LINES], reward_names, path)
     try:

@@ -89,10 +89,7 @@ def with_spaces(logs: Logs, agents: Sequence[Agent], settings: Settings) -> Logs
         observation_space = infer_space(data.observations, data.next_observations)
     action_space = _declared_space("action_space", logs, agents)
     if action_space is None:
-        action_space = infer_space(data.actions)
-        if isinstance(action_space, spaces.Discrete):  # a policy may choose actions that the logs lack
-            chosen = [_try_out(agent, data, observation_space, settings) for agent in agents]
-            action_space = infer_space(data.actions, *chosen)
+        action_space = _infer_action_space(data, agents, observation_space, settings)
     actors = [make_actor(agent, observation_space, action_space, settings.deterministic) for agent in agents]
     for agent in agents:
         agent.check_spaces(observation_space, action_space, "data")
@@ -104,11 +101,22 @@ def _declared_space(name: str, logs: Logs, agents: Sequence[Agent]) -> spaces.Sp
     return next((space for space in declared if space is not None), None)
 
 
+def _infer_action_space(
+    data: Transitions, agents: Sequence[Agent], observation_space: spaces.Space, settings: Settings
+) -> spaces.Space:
+    """Single whole numbers are Discrete, as a column too, unless a policy chooses one between them."""
+    is_column = getattr(data.actions, "shape", ())[1:] == (1,)
+    logged = data.actions[:, 0] if is_column else data.actions
+    if not isinstance(infer_space(logged), spaces.Discrete):
+        return infer_space(logged)
+    return infer_space(logged, *(_try_out(agent, data, observation_space, settings) for agent in agents))
+
+
 def _try_out(agent: Agent, data: Transitions, observation_space: spaces.Space, settings: Settings) -> np.ndarray:
-    """The policy's Discrete actions at the logged observations."""
-    actor = make_actor(agent, observation_space, spaces.Discrete(2**32, start=-(2**31)), settings.deterministic)
+    """The policy's actions of one number at the logged observations, shape (n,). The logs may lack some of them."""
+    actor = make_actor(agent, observation_space, spaces.Box(-np.inf, np.inf, (1,), np.float64), settings.deterministic)
     with actor.borrowed(settings.seed):
-        return actor(read_all(actor.observation_space, data.observations, "observations"))
+        return actor(read_all(actor.observation_space, data.observations, "observations"))[:, 0]
 
 
 def make_actor(agent: Agent, observation_space: spaces.Space, action_space: spaces.Space, deterministic: bool) -> BatchPolicy:
