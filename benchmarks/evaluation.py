@@ -2,7 +2,7 @@
 ``evaluate`` from logs: on tasks with exact values, and against d3rlpy. benchmarks/logs.py has the larger tasks.
 Times are process CPU time, taken side by side; run with one thread.
 
-    python -m benchmarks.evaluation coverage | logs | ray
+    python -m benchmarks.evaluation coverage | logs | normalized | ray
 
 Defaults were chosen on seeds below 100. These runs use later seeds.
 """
@@ -24,6 +24,7 @@ from stable_baselines3 import PPO
 from benchmarks.evaluation_tasks import Sloppy, endless_value, exact_task
 from benchmarks.tasks import Task, tuned_fqe
 from sb3_neural_td import collect
+from sb3_neural_td.acting.agent import Agent
 from sb3_neural_td.evaluation import compare, evaluate
 
 SEED = 100
@@ -67,6 +68,37 @@ def coverage(args: argparse.Namespace) -> None:
         low, high = np.reshape(intervals, (-1, 2)).T
         n_holding = np.sum((low <= task.value) & (task.value <= high))
         row(name, len(intervals), n_holding, float(np.median(high - low) / 2 / abs(task.value)))
+
+
+def normalized(args: argparse.Namespace) -> None:
+    """
+    How often a stock off-policy model without its statistics is refused, given ten episodes of a good or a random policy.
+
+    Its last observations are drawn from the steps of an exploring policy, as they would be with and without VecNormalize.
+    One draw in four is from the end of an episode.
+    """
+    row("Task", "Episodes of", "Refused, trained under VecNormalize", "Refused, trained without")
+    for env_id in args.tasks or ("CartPole-v1", "Pendulum-v1", "Acrobot-v1"):
+        task = Task(env_id)
+        training = collect(Sloppy(task, task.action_space, 0.1), env_id, 10_000, seed=args.seed)
+        rng = np.random.default_rng(args.seed)
+        starts = rng.choice(first_observations(training), 50)
+        ends = rng.choice(training.observations[training.terminated | training.truncated], 50)
+        steps = training[rng.integers(len(training), size=150)]
+        before = np.vstack([steps.observations, ends])
+        after = np.vstack([steps.next_observations, starts])
+        scaled = (after - training.observations.mean(0)) / training.observations.std(0)
+        for name, rate in (("A good policy", 0.0), ("A random policy", 1.0)):
+            data = evaluate(Sloppy(task, task.action_space, rate), env_id, n_episodes=10, seed=args.seed + 1).data
+            under = [is_refused(env_id, *last, data) for last in zip(after, scaled, strict=True)]
+            without = [is_refused(env_id, *last, data) for last in zip(before, after, strict=True)]
+            row(env_id, name, f"{sum(under)} of {len(under)}", f"{sum(without)} of {len(without)}")
+
+
+def is_refused(env_id: str, original: np.ndarray, seen: np.ndarray, data) -> bool:
+    last = {"_last_original_obs": original[None], "_last_obs": seen[None].astype(np.float32)}
+    agent = Agent.from_settings(gym.make(env_id), last)  # only its observation space is read
+    return agent.needs_statistics or any(step.was_normalized(data) for step in agent.last_steps)
 
 
 def cartpole_ppo() -> PPO:
@@ -144,7 +176,7 @@ def on_ray(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    commands = {"coverage": coverage, "logs": logs, "ray": on_ray}
+    commands = {"coverage": coverage, "logs": logs, "normalized": normalized, "ray": on_ray}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("command", choices=commands)
     parser.add_argument("--tasks", nargs="+")

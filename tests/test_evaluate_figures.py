@@ -8,14 +8,15 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from scipy.stats import binomtest
+from stable_baselines3 import PPO
 from stable_baselines3.common.atari_wrappers import ClipRewardEnv, EpisodicLifeEnv
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecCheckNan
 
 from benchmarks.evaluation_tasks import Linear, Regulator
-from sb3_neural_td import collect, evaluate
+from sb3_neural_td import collect, compare, evaluate
 from sb3_neural_td.evaluation import online
-from sb3_neural_td.evaluation.precision import FIRST_LOOK, next_look
+from sb3_neural_td.evaluation.precision import FIRST_LOOK, MAX_WATCHED, next_look
 from sb3_neural_td.evaluation.statistics import Estimate, Rate
 from tests.test_evaluate import QUICK, Clock, contains, idle
 
@@ -159,14 +160,59 @@ def test_the_critic_narrows_the_undiscounted_figures_too():
     assert np.ptp(figure.interval) < 0.6 * np.ptp(Estimate(figure.samples).interval())
 
 
-def test_the_critic_is_skipped_where_steps_are_cheap():
+def test_the_critic_is_skipped_where_steps_are_cheap(monkeypatch):
     def is_used(env, **options):
-        result = evaluate(lambda _: np.random.randint(2), env, n_episodes=60, **QUICK, **options)
+        result = evaluate(lambda _: np.random.randint(2), env, gamma=0.5, n_episodes=50, **QUICK, **options)
         return result.value != result.monte_carlo
 
-    assert is_used(Clock((10,), truncates=True), seed=0, gamma=0.5)
-    assert not is_used(lambda: Clock((10,), truncates=True), seed=0, gamma=0.5)
-    assert is_used(lambda: Clock((10,), truncates=True), seed=0, gamma=0.5, use_critic=True)
+    def make():
+        return Clock((10,), truncates=True)
+
+    assert is_used(make(), seed=0, precision=1) and not is_used(make, seed=0, precision=1)
+    assert is_used(make, seed=0, use_critic=True) and not is_used(make(), seed=0)
+    monkeypatch.setattr(online, "CRITIC_SECONDS", 0)  # beside which any env is slow
+    assert is_used(make()) and not is_used(make(), seed=0)
+
+
+class Reports(gym.Wrapper):
+    def step(self, action):
+        return *self.env.step(action)[:4], {"cost": 0.0, "crashed": np.False_, "falls": int(self.np_random.random() < 0.5)}
+
+
+def test_a_metric_that_is_always_zero_is_a_rate_only_if_it_is_a_flag():
+    def make():
+        return Reports(Clock((1,)))
+
+    result = evaluate(idle, make, n_episodes=40, metrics=["cost", "crashed", "falls"], seed=0)
+    falls = int(result.metrics["falls"].samples.sum())
+    assert result.metrics["falls"].interval == pytest.approx(binomtest(falls, 40).proportion_ci())
+    assert result.metrics["crashed"].interval == pytest.approx((0, 1 - 0.025 ** (1 / 40)))
+    assert result.metrics["cost"].interval == (0, 0) and "the same 'cost'" in str(result)
+    assert evaluate(idle, make, precision={"cost": 5}, metrics=["cost"], seed=0).n_episodes >= MAX_WATCHED
+
+
+def test_a_mistaken_call_says_what_to_write():
+    data = collect(idle, Clock((2,)), 4)
+    calls = {
+        "the class PPO: pass a model": lambda: evaluate(PPO, "CartPole-v1"),
+        r"logged data \(Transitions\): pass it as data=": lambda: evaluate(idle, data),
+        r"logged data \('logs.csv'\)": lambda: compare([idle], "logs.csv"),
+        "pass n_episodes=10": lambda: evaluate(idle, Game, 10),
+        r"precision names 'cost'.*pass metrics=\['cost'\]": lambda: evaluate(idle, "NeverMade-v0", precision={"cost": 1}),
+        r"by names 'cost'.*pass metrics=\['cost'\]": lambda: compare([idle], "NeverMade-v0", by="cost"),
+    }
+    for message, call in calls.items():
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_a_policy_is_switched_to_evaluation_mode_once_and_left_as_it_was():
+    model = PPO("MlpPolicy", "CartPole-v1", seed=0)
+    modes = []
+    model.policy.action_net.train = lambda mode: modes.append(mode)
+    attributes = set(vars(model.policy))
+    assert evaluate(model, gym.make("CartPole-v1"), n_episodes=2, seed=0).n_steps > 10
+    assert modes == [False] and model.policy.training and set(vars(model.policy)) == attributes
 
 
 def test_the_figures_do_not_need_the_steps_to_be_kept(monkeypatch):

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMoni
 
 import sb3_neural_td
 from sb3_neural_td import collect, evaluate
+from sb3_neural_td.acting.last_step import LastStep
 
 OPTIONS = {"n_episodes": 6, "deterministic": True, "seed": 0, "use_critic": False}
 
@@ -78,6 +79,40 @@ def test_an_off_policy_zip_that_shows_it_is_refused(tmp_path):
     assert evaluate(tmp_path / "plain", doubles(), **OPTIONS).n_episodes == 6
     with pytest.raises(ValueError, match="statistics are missing"):
         evaluate(tmp_path / "normalized", doubles())
+
+
+@pytest.mark.parametrize("n_steps", [28, 30], ids=["within an episode", "at its end"])
+def test_an_off_policy_zip_is_judged_beside_real_observations(n_steps, tmp_path):
+    """Without bounds and in float32, nothing in the zip itself tells the three apart."""
+
+    def make():
+        unbounded = gym.spaces.Box(-np.inf, np.inf, (3,))
+        return DummyVecEnv([lambda: gym.wrappers.TransformObservation(short(), lambda seen: seen, unbounded)])
+
+    normalized = VecNormalize(make())
+    for name, env in {"normalized": normalized, "rewards": VecNormalize(make(), norm_obs=False), "plain": make()}.items():
+        model = sb3.TD3("MlpPolicy", env, buffer_size=50, policy_kwargs={"net_arch": [4]}, seed=0)
+        model.learn(n_steps).save(tmp_path / name)
+    path = tmp_path / "normalized.zip"
+    data = evaluate(tmp_path / "plain", make, **OPTIONS).data
+    assert evaluate(tmp_path / "rewards", make, **OPTIONS).n_episodes == 6
+    for env, statistics in ((make, normalized), (normalized, None), (make, False)):
+        assert evaluate(path, env, vec_normalize=statistics, **OPTIONS).n_episodes == 6
+    for call in (
+        lambda: evaluate(path, make, **OPTIONS),
+        lambda: evaluate(path, data=data),
+        lambda: collect(sb3.TD3.load(path), make, 30, seed=0),
+    ):
+        with pytest.raises(ValueError, match="seems to have been trained under VecNormalize"):
+            call()
+
+
+def test_a_last_observation_that_neither_a_step_nor_a_reset_gives():
+    data = collect(lambda seen: int(seen[2] > 0), "CartPole-v1", 500, seed=0)
+    original = data.observations[10:11]
+    assert LastStep(None, original, np.float32([[0.6, 0.1, 0.1, 0.2]])).was_normalized(data)
+    for seen in (data.next_observations[10:11], np.float32([[0.04, 0.01, -0.03, 0.02]])):
+        assert not LastStep(None, original, seen + np.float32(1e-3)).was_normalized(data)
 
 
 def test_a_model_whose_rewards_alone_were_normalised(tmp_path):

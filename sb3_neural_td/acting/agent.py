@@ -11,9 +11,11 @@ from gymnasium.wrappers.utils import RunningMeanStd
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_neural_td.acting.last_step import LastStep
 from sb3_neural_td.acting.normalization import Normalizer, running_moments, space_parts, trained_normalizer
 from sb3_neural_td.acting.policies import Policy, check_policy
 from sb3_neural_td.acting.wrappers import observation_moments
+from sb3_neural_td.data.transitions import Transitions
 from sb3_neural_td.encoding.arrays import Tree
 from sb3_neural_td.encoding.spaces import is_image
 
@@ -27,6 +29,11 @@ LOST = (
     "The model was trained under VecNormalize, and its statistics are missing here. Pass them as vec_normalize, or wrap "
     "the env with VecNormalize.load. If only the rewards were normalised, pass vec_normalize=False."
 )
+SEEMS_LOST = (
+    "The model's last observation in training is like none here, so it seems to have been trained under VecNormalize. Pass "
+    "the statistics as vec_normalize, or wrap the env with VecNormalize.load. If it was trained without, pass "
+    "vec_normalize=False."
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,7 @@ class Agent:
     :param needs_statistics: Whether the model shows that it was trained on normalised observations
     :param is_trained: Whether it is a model that has learned, so that fresh statistics cannot be its own
     :param notes: Where its parts were found
+    :param last_steps: What can still show, beside real transitions, that it needs statistics
     """
 
     policy: Policy
@@ -48,11 +56,14 @@ class Agent:
     needs_statistics: bool = False
     is_trained: bool = False
     notes: tuple[str, ...] = ()
+    last_steps: tuple[LastStep, ...] = ()
 
     @classmethod
     def of(cls, policy: "Policy | Agent") -> "Agent":
         if isinstance(policy, Agent):
             return policy
+        if isinstance(policy, type):
+            raise ValueError(f"policy is the class {policy.__name__}: pass a model that was made with it, or its zip's path")
         check_policy(policy)
         return cls.from_settings(policy, {name: getattr(policy, name, None) for name in SETTINGS})
 
@@ -60,6 +71,7 @@ class Agent:
     def from_settings(cls, policy: Policy, settings: Mapping[str, Any]) -> "Agent":
         statistics = trained_statistics(policy)
         moments = []
+        has_env = isinstance(policy, BaseAlgorithm) and policy.env is not None  # which then shows what the model sees
         if isinstance(policy, BaseAlgorithm):
             moments = [] if policy.env is None else observation_moments(policy.env)
             policy = copy.copy(policy)
@@ -71,7 +83,13 @@ class Agent:
             next((each for each in moments if each.count > FRESH_COUNT), None),
             _shows_normalization(policy, settings),
             bool(settings.get("num_timesteps")),
+            last_steps=() if has_env else _last_steps(settings),
         )
+
+    def check_raw_units(self, data: Transitions) -> None:
+        """Refuse to feed these raw observations to a model that has no statistics here, and seems to need them."""
+        if self.statistics is None and any(step.was_normalized(data) for step in self.last_steps):
+            raise ValueError(SEEMS_LOST)
 
     def check_spaces(self, observation_space: spaces.Space, action_space: spaces.Space, owner: str) -> None:
         """Refuse an env or data that the policy was not made for."""
@@ -125,6 +143,17 @@ def _shows_normalization(policy: object, settings: Mapping[str, Any]) -> bool:
         return False  # it has followed a normaliser of rewards alone
     kinds = [box.dtype if _part(seen, key) is None else _part(seen, key).dtype for key, box in boxes.items()]
     return any(kind == np.float32 or (seen is None and kind.kind == "f") for kind in kinds)  # VecNormalize gives float32
+
+
+def _last_steps(settings: Mapping[str, Any]) -> tuple[LastStep, ...]:
+    """The parts of an off-policy model's last observations that a ``VecNormalize`` could have given."""
+    seen = settings.get("_last_obs")
+    original = settings.get("_last_original_obs")
+    if seen is None or original is None or settings.get("gae_lambda") is not None:
+        return ()
+    keys = list(seen) if isinstance(seen, Mapping) else [None]
+    steps = [LastStep(key, _part(original, key), _part(seen, key)) for key in keys]
+    return tuple(step for step in steps if step.seen.dtype == np.float32 and step.seen.shape == np.shape(step.original))
 
 
 def _part(observations: Tree, key: str | None) -> Tree:

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from gymnasium import spaces
 
-from sb3_neural_td.encoding.arrays import Parts, Tree, leaves, n_rows, tree_map
+from sb3_neural_td.encoding.arrays import Parts, Tree, leaves, n_rows, take
 from sb3_neural_td.encoding.spaces import SIMPLE, read
 
 Rows: TypeAlias = np.ndarray | slice
@@ -33,7 +33,9 @@ class Situations(NamedTuple):
         return n_rows(self.observations)
 
     def take(self, rows: Rows) -> "Situations":
-        return Situations(*(tree_map(lambda array: array[rows], part) for part in self))
+        masks = None if self.masks is None else self.masks[rows]
+        first = None if self.first is None else self.first[rows]
+        return Situations(take(self.observations, rows), masks, first)
 
 
 def chunks(batch: Tree, most: int = 2**16, n: int | None = None) -> list[slice]:
@@ -80,6 +82,8 @@ def _unread(rows: Tree) -> Tree:
 
 
 def allocate(space: spaces.Space, n: int) -> Tree:
+    if type(space) is spaces.Box:  # the usual case, before the slow tests for abstract classes
+        return np.zeros((n, *space.shape), space.dtype)
     if isinstance(space, spaces.Dict):
         return {key: allocate(part, n) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):

@@ -1,9 +1,12 @@
 """A policy that plays many episodes at once, with a memory for each."""
 
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
+from stable_baselines3.common.policies import BaseModel
 
 from sb3_neural_td.acting.batches import Situations
 from sb3_neural_td.acting.memory import ENVS, Contents, Memory
@@ -40,8 +43,13 @@ class Player:
         """Whether the policy has shown so far that it keeps state."""
         return self._state is not None or bool(self.memory.written) or self.memory.is_sealed
 
-    def act(self, situations: Situations, envs: np.ndarray) -> np.ndarray:
-        """The actions of ``envs``. ``situations`` has a row for every env."""
+    def act(self, situations: Situations, envs: np.ndarray, of_envs: Situations) -> np.ndarray:
+        """
+        The actions of ``envs``.
+
+        :param situations: With a row for every env
+        :param of_envs: The rows of ``envs`` alone
+        """
         self.memory.release_shared()
         if self._wants_all_rows:
             actions, self._state = self.policy.predict(situations, self._state)
@@ -50,7 +58,7 @@ class Player:
             self._wants_all_rows = self._state is not None or not self.policy.is_sb3 or self.policy.is_jitted
             return actions[envs]
         if not self.memory.written and self._reset is None and not self.memory.is_sealed:
-            actions = self._act_together(situations.take(envs))
+            actions = self._act_together(of_envs)
             if not self.memory.written:
                 return actions
         return self._act_apart(situations, envs)
@@ -94,6 +102,25 @@ class Player:
         if self._logs and not depends_on_history(self.policy, Situations(*concatenate(self._shown))):
             for log, items in self._logs.values():
                 log.extend(items)
+
+
+@contextmanager
+def switching_modes_once(network: object) -> Iterator[None]:
+    """SB3's ``predict`` sets the mode of every layer at each call, which takes a quarter of its time. Skip the repeats."""
+    if not isinstance(network, BaseModel) or "set_training_mode" in vars(network):
+        yield
+        return
+    network.set_training_mode(False)
+    vars(network)["set_training_mode"] = functools.partial(_switch_if_needed, network)  # it survives a copy or a pickle
+    try:
+        yield
+    finally:
+        del vars(network)["set_training_mode"]
+
+
+def _switch_if_needed(network: BaseModel, mode: bool) -> None:
+    if mode or network.training:
+        type(network).set_training_mode(network, mode)
 
 
 def _reset_method(policy: object) -> Callable[[], object] | None:

@@ -168,17 +168,20 @@ class Copies(Pool):
             put(following, row, observation)
             outcomes.append(outcome)
         rewards, terminations, truncations, infos = zip(*outcomes, strict=True)
-        terminated = np.fromiter(map(bool, terminations), bool)
-        truncated = np.fromiter(map(bool, truncations), bool)
+        terminated = np.array([*map(bool, terminations)])
+        truncated = np.array([*map(bool, truncations)])
         over = terminated | truncated
         next_masks = None if masks is None else self.action_masks(envs)
         self._lengths[envs] += 1
-        going_on = ~over
-        write_rows(self.observations, envs[going_on], take(following, going_on))
-        for row in over.nonzero()[0].tolist():
+        ended = over.nonzero()[0].tolist()
+        if ended:  # a policy need not know what to do in a final state
+            write_rows(self.observations, envs[~over], take(following, ~over))
+        else:
+            write_rows(self.observations, envs, following)
+        for row in ended:
             if self._may_go_on(terminated[row], infos[row]):
                 over[row] = not self._next_life(envs[row])
-        self.fresh[envs[over]] = True
+            self.fresh[envs[row]] = over[row]
         return Step(envs, following, as_rewards(rewards), terminated, truncated, over, next_masks, infos.__getitem__)
 
     def _next_life(self, env: int) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_neural_td.acting.batches import Rows, Situations
+from sb3_neural_td.acting.batches import Situations
 from sb3_neural_td.acting.buffer import BLOCK
 from sb3_neural_td.acting.pools import Step
 from sb3_neural_td.data.transitions import Transitions
@@ -15,7 +15,7 @@ from sb3_neural_td.encoding.arrays import Tree, concatenate, leaves
 
 
 class _Columns(NamedTuple):
-    """:param previous: The row of the same env's step before, or -1 after the end of an episode"""
+    """:param envs: The copy that made the step"""
 
     observations: Tree
     masks: np.ndarray | None
@@ -27,7 +27,7 @@ class _Columns(NamedTuple):
     next_masks: np.ndarray | None
     terminated: np.ndarray
     truncated: np.ndarray
-    previous: np.ndarray
+    envs: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Recording:
 class Recorder:
     """Rows come step by step, and env by env within a step. Once they fill ``max_bytes``, no more are kept."""
 
-    def __init__(self, n_envs: int) -> None:
+    def __init__(self) -> None:
         self.n_rows = 0
         self.max_bytes = math.inf
         #: Whether every step was kept
@@ -49,11 +49,6 @@ class Recorder:
         self._n_bytes = 0
         self._blocks: list[_Columns] = []
         self._steps: list[_Columns] = []
-        self._latest = np.full(n_envs, -1)
-
-    def cut(self, envs: Rows | int) -> None:
-        """The next steps of these envs follow no earlier one."""
-        self._latest[envs] = -1
 
     def add(self, situations: Situations, intended: np.ndarray, actions: np.ndarray, step: Step) -> None:
         """:param intended: What the policy chose, which exploration may have replaced with other ``actions``"""
@@ -61,9 +56,7 @@ class Recorder:
             self.is_complete = False
             return
         outcome = (step.rewards, step.observations, step.masks, step.terminated, step.truncated)
-        self._steps.append(_Columns(*situations, intended, actions, *outcome, self._latest[step.envs]))  # type: ignore[arg-type]
-        rows = self.n_rows + np.arange(len(actions))
-        self._latest[step.envs] = np.where(step.terminated | step.truncated, -1, rows)
+        self._steps.append(_Columns(*situations, intended, actions, *outcome, step.envs))  # type: ignore[arg-type]
         self.n_rows += len(actions)
         self._n_bytes += 2 * sum(leaf.nbytes for leaf in leaves(step.observations)) + 2 * actions.nbytes
         if len(self._steps) == BLOCK:
@@ -79,9 +72,7 @@ class Recorder:
         columns = _Columns(*concatenate(self._blocks + self._steps))
         self._blocks = [columns]
         self._steps = []
-        successors = np.full(self.n_rows, -1)
-        followers = np.flatnonzero(columns.previous >= 0)
-        successors[columns.previous[followers]] = followers
+        successors = _successors(columns.envs, columns.first)
         next_actions = columns.intended[np.where(successors < 0, np.arange(self.n_rows), successors)]
         missing = np.flatnonzero((successors < 0) & ~columns.terminated)
         if act is not None and len(missing):
@@ -98,6 +89,17 @@ class Recorder:
             successors=successors,
         )
         return Recording(data, Situations(columns.observations, columns.masks, columns.first))
+
+
+def _successors(envs: np.ndarray, first: np.ndarray) -> np.ndarray:
+    """For each row, the next one of the same copy, or -1 if there is none or it begins an episode."""
+    by_env = np.argsort(envs, kind="stable")
+    earlier = by_env[:-1]
+    later = by_env[1:]
+    follows = (envs[earlier] == envs[later]) & ~first[later]
+    successors = np.full(len(envs), -1)
+    successors[earlier[follows]] = later[follows]
+    return successors
 
 
 def _numbers_only(*batches: Tree) -> tuple[Tree, ...]:

@@ -11,8 +11,9 @@ from sb3_neural_td.acting.agent import Agent
 from sb3_neural_td.acting.batches import Situations, readable
 from sb3_neural_td.acting.buffer import describe_env
 from sb3_neural_td.acting.memory import Memory
+from sb3_neural_td.acting.normalization import find_normalizer
 from sb3_neural_td.acting.opening import EnvSource, check_n_envs, make_env, open_pool, restore_units
-from sb3_neural_td.acting.player import Player
+from sb3_neural_td.acting.player import Player, switching_modes_once
 from sb3_neural_td.acting.policies import BatchPolicy
 from sb3_neural_td.acting.pools import Pool, Step, declared_time_limit
 from sb3_neural_td.acting.recorder import Recorder, Recording
@@ -41,7 +42,7 @@ class Runner:
         self.policy = player.policy
         self.pool = pool
         self.checked_space = readable(pool.observation_space, keys)
-        self.recorder = Recorder(pool.n_envs)
+        self.recorder = Recorder()
         self._first = np.ones(pool.n_envs, bool)
         self._masks: np.ndarray | None = None
 
@@ -53,21 +54,19 @@ class Runner:
     def begin(self, env: int) -> int:
         """Begin an episode in a fresh copy, and return its key."""
         self._first[env] = True
-        self.recorder.cut(env)
         return self.pool.begin(env)
 
     def refresh(self) -> None:
         """Give up every episode."""
         self.pool.refresh()
         self._first[:] = True
-        self.recorder.cut(np.s_[:])
 
     def step(self, wanted: np.ndarray, override: Override | None = None) -> Step:
         """Step the copies in the mask ``wanted``, and any that cannot stand still."""
         envs = self.pool.stepping(wanted)
         everywhere = self._situations(envs)
         situations = everywhere.take(envs)
-        intended = self.player.act(everywhere, envs)
+        intended = self.player.act(everywhere, envs, situations)
         actions = intended if override is None else override(intended.copy(), situations)
         step = self.pool.step(envs, actions, situations.masks)
         self._check(step.observations, "the env's observations")
@@ -82,7 +81,7 @@ class Runner:
             read(self.checked_space, observations, name)
 
     def _situations(self, envs: np.ndarray) -> Situations:
-        if self._first[envs].any():
+        if np.count_nonzero(self._first[envs]):
             self._check(self.pool.observations, "the env's first observations")
         if self.policy.uses_masks:
             masks = self.pool.action_masks(envs)
@@ -142,8 +141,12 @@ def running(
         if memory.is_sealed and pool.n_envs > 1 and not policy.takes_state:
             raise ValueError("The policy draws on an iterator, which cannot be copied for each env: pass a single env")
         player = Player(policy, memory, pool.n_envs)
+        stack.enter_context(switching_modes_once(policy.network))
+        runner = Runner(player, pool, keys)
         try:
-            yield Runner(player, pool, keys)
+            yield runner
         finally:
             player.forget()
+        if agent.last_steps and find_normalizer(given) is None:
+            agent.check_raw_units(runner.recorder.get(None).data)
         player.keep_logs()

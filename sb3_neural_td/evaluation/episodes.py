@@ -116,7 +116,7 @@ class Ledger:
         while self._n_running or self._wants_more(budget):
             if not self._n_running and not self.pool.fresh.any():
                 self.runner.refresh()
-            if self.pool.fresh.any():
+            if np.count_nonzero(self.pool.fresh):
                 self._begin_episodes(budget)
             n_closed = self._n_closed
             step = self._step(self._numbers >= 0)
@@ -150,11 +150,12 @@ class Ledger:
 
     def _step(self, wanted: np.ndarray, override: Override | None = None) -> Step:
         step = self.runner.step(wanted, override)
+        numbers = self._numbers[step.envs]
         if self.runner.recorder.is_complete:
-            self._labels.append(np.array([self._numbers[step.envs], self.tally.times[step.envs]], np.int32))
+            self._labels.append(np.array([numbers, self.tally.times[step.envs]], np.int32))
         self.tally.add(step)
         self.n_steps += len(step.envs)
-        self._counted_steps += int(np.count_nonzero(self._numbers[step.envs] >= 0))
+        self._counted_steps += int(np.count_nonzero(numbers >= 0))
         if self.on_step is not None:
             self.on_step()
         return step
@@ -192,7 +193,7 @@ class Ledger:
             self.tally.begin(env)
 
     def _close_episodes(self, step: Step) -> None:
-        self._longest = max(self._longest, int(self.tally.times[self._numbers >= 0].max()))
+        self._longest = max(self._longest, *self.tally.times[self._numbers >= 0].tolist())
         for row in step.over.nonzero()[0].tolist():
             env = step.envs[row]
             if self._numbers[env] >= 0:

@@ -1,6 +1,6 @@
 """What every estimator is given and gives back, and the names of the figures."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -102,7 +102,13 @@ def find_figure(name: str, figures: Collection[str], argument: str) -> str:
         if candidate in figures:
             return candidate
     known = [figure.removeprefix(METRIC) for figure in figures]
-    raise ValueError(f"{argument} names {name!r}, but the figures here are {known}")
+    hint = f". If it is a key of the env's info, also pass metrics=[{name!r}]" if EPISODE_RETURN in figures else ""
+    raise ValueError(f"{argument} names {name!r}, but the figures here are {known}{hint}")
+
+
+def figures_in_env(metrics: Iterable[str]) -> list[str]:
+    """Those that a run with these metrics can have."""
+    return [EPISODE_RETURN, EPISODE_LENGTH, VALUE, *(METRIC + name for name in dict.fromkeys([SUCCESS, *metrics]))]
 
 
 def progress(show: bool | None, stage: str, total: int | None, unit: str) -> tqdm:

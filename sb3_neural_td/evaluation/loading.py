@@ -48,7 +48,7 @@ def make_agent(source: PolicySource, vec_normalize: StatisticsSource = None) -> 
     path = _find_zip(source) if isinstance(source, str | os.PathLike) else None
     agent = Agent.of(source) if path is None else load_policy(path)  # type: ignore[arg-type]
     if vec_normalize is False:
-        return replace(agent, statistics=None, needs_statistics=False)
+        return replace(agent, statistics=None, needs_statistics=False, last_steps=())
     if vec_normalize is not None:
         return replace(agent, statistics=_load_statistics(vec_normalize))
     beside = None if path is None or agent.statistics is not None else statistics_beside(path)

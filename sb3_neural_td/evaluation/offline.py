@@ -49,6 +49,8 @@ def survey_logs(
     if settings.gamma == 1 and settings.horizon is None and not logs.transitions.terminated.any():
         raise ValueError(reasons.NEVER_ENDS)
     survey = outline(logs, options.get("starts"))
+    for agent in agents:
+        agent.check_raw_units(survey.data)
     settings.can_make_critic(_actor(agents[0], survey, settings))  # a wrong option should not wait for the model
     return with_world(survey, settings), settings
 

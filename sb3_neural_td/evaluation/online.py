@@ -25,6 +25,10 @@ MAX_KEPT = 2**28
 MAX_KEPT_FOR_CRITIC = 2**32
 #: About what the critic costs for each step. It halves the variance, so steps that cost less are the better buy.
 CRITIC_SECONDS = 50e-6
+#: Its fits have a least size, so a shorter run pays for about this many steps
+CRITIC_STEPS = 10_000
+#: For a fixed number of episodes it saves no time, so it is fitted only if it adds at most this share
+CRITIC_SHARE = 0.1
 #: With a seed, no clock may decide: steps count as cheap if so many copies of the env run side by side.
 MANY_ENVS = 8
 #: An interval from fewer episodes gets a warning
@@ -39,7 +43,7 @@ class Plan:
     """
     The checked arguments of ``evaluate`` that hold with an env.
 
-    :param use_critic: None uses it if the steps are dearer than it is
+    :param use_critic: None uses it where it costs little beside the steps
     :param is_repeatable: Whether the user has given a seed
     """
 
@@ -76,7 +80,7 @@ def evaluate_online(agent: Agent, env: EnvSource, plan: Plan, settings: Settings
             ledger.explore(n_steps, sometimes_random(runner.policy.action_space, plan.exploration, settings.seed), bar)
         budget = plan.budget if plan.precision is None else _up_to(plan.budget, FIRST_LOOK)
         ledger.run(budget, bar)
-        estimator = _choose_estimator(runner, plan, (time.perf_counter() - started) / ledger.n_steps)
+        estimator = _choose_estimator(runner, plan, ledger.n_steps, time.perf_counter() - started)
         notes: tuple[str, ...] = ()
         if plan.precision is None:
             episodes = ledger.episodes()
@@ -98,10 +102,16 @@ def _up_to(budget: Budget, n_episodes: int) -> Budget:
     return replace(budget, n_episodes=min(budget.n_episodes, n_episodes))
 
 
-def _choose_estimator(runner: Runner, plan: Plan, seconds_per_step: float) -> Estimator[Episodes]:
-    use_critic = plan.use_critic
-    if use_critic is None:
-        use_critic = runner.pool.n_envs < MANY_ENVS if plan.is_repeatable else seconds_per_step > CRITIC_SECONDS
+def _choose_estimator(runner: Runner, plan: Plan, n_steps: int, seconds: float) -> Estimator[Episodes]:
+    """:param seconds: What the ``n_steps`` so far have taken"""
+    if plan.use_critic is not None:
+        use_critic = plan.use_critic
+    elif plan.precision is None:
+        use_critic = not plan.is_repeatable and CRITIC_SECONDS * max(n_steps, CRITIC_STEPS) < CRITIC_SHARE * seconds
+    elif plan.is_repeatable:
+        use_critic = runner.pool.n_envs < MANY_ENVS
+    else:
+        use_critic = CRITIC_SECONDS * n_steps < seconds
     return ControlVariates(runner.sample_starts) if use_critic else monte_carlo
 
 
@@ -143,8 +153,12 @@ def conclude(episodes: Episodes, findings: Findings, actor: BatchPolicy, setting
         notes.append(f"All {n} episodes had the same return, so the intervals say nothing about rarer outcomes.")
     elif n < FEW_EPISODES:
         notes.append(f"The intervals rest on only {n} episodes, and may be too narrow.")
-    for figure in filter(episodes.outcomes.missing, totals):
-        notes.append(f"No info had the key {figure.removeprefix(METRIC)!r}, so it counts as 0.")
+    for figure in totals:
+        name = figure.removeprefix(METRIC)
+        if episodes.outcomes.missing(figure):
+            notes.append(f"No info had the key {name!r}, so it counts as 0.")
+        elif figure.startswith(METRIC) and n > 1 and episodes.outcomes.mean(figure).margins().max() == 0:
+            notes.append(f"All {n} episodes had the same {name!r}, so its interval says nothing about rarer outcomes.")
     if not episodes.is_complete:
         notes.append(f"To bound the memory, data holds only the first {len(episodes.data):,} steps.")
     return Evaluation(replace(findings, notes=tuple(notes)), episodes.data, actor, settings, episodes)

@@ -23,6 +23,7 @@ class Outcomes:
     :param tails: What an episode that was cut would still add to its discounted return, at its mean reward
     :param n_steps: All the steps that were run
     :param info_keys: The metrics that any ``info`` had, and all the keys that it had at the end of an episode
+    :param flags: The metrics that an ``info`` gave as true or false
     """
 
     keys: np.ndarray
@@ -30,17 +31,24 @@ class Outcomes:
     tails: np.ndarray
     n_steps: int
     info_keys: frozenset[str] = frozenset()
+    flags: frozenset[str] = frozenset()
 
     def __len__(self) -> int:
         return len(self.keys)
 
     def mean(self, figure: str) -> Estimate:
-        """Monte Carlo's estimate. A figure that is 0 or 1 in every episode is a rate."""
+        """Monte Carlo's estimate."""
         samples = self.totals[figure]
         if figure == VALUE and self.tails.any():
             return Estimate(samples + self.tails, bias=float(np.abs(self.tails).mean()), keys=self.keys)
-        is_rate = figure != EPISODE_LENGTH and np.isin(samples, (0, 1)).all()
-        return (Rate if is_rate else Estimate)(samples, keys=self.keys)
+        return (Rate if self._is_rate(figure) else Estimate)(samples, keys=self.keys)
+
+    def _is_rate(self, figure: str) -> bool:
+        """It is 0 or 1 in every episode. A metric that never varies could be a cost in any unit, unless it is a flag."""
+        samples = self.totals[figure]
+        if figure == EPISODE_LENGTH or not np.isin(samples, (0, 1)).all():
+            return False
+        return not figure.startswith(METRIC) or figure.removeprefix(METRIC) in {SUCCESS, *self.flags} or np.ptp(samples) > 0
 
     def missing(self, figure: str) -> bool:
         """Whether this is a metric that no ``info`` had, so that its sums of 0 may come from a misspelt name."""
@@ -58,6 +66,7 @@ class Outcomes:
             np.concatenate([run.tails for run in runs]),
             sum(run.n_steps for run in runs),
             frozenset().union(*(run.info_keys for run in runs)),
+            frozenset().union(*(run.flags for run in runs)),
         )
 
 
@@ -79,6 +88,7 @@ class Tally:
         self.has_cut = False
         #: The keys that a last ``info`` had, and the metrics that any had
         self.seen: set[str] = set()
+        self._flags: set[str] = set()
         self._discounted = np.zeros(n_envs)
         self._rewards = np.zeros(n_envs)
         self._sums = np.zeros((n_envs, len(self.metrics)))
@@ -101,6 +111,7 @@ class Tally:
 
     def _read_metrics(self, info: Info) -> list[float]:
         self.seen.update(name for name in self.metrics if name in info)
+        self._flags.update(name for name in self.metrics if isinstance(info.get(name), bool | np.bool_))
         return [_number(info, name) for name in self.metrics]
 
     def close(self, env: int, number: int, info: Info) -> None:
@@ -136,7 +147,7 @@ class Tally:
         figures = [VALUE] if self.has_cut else [EPISODE_RETURN, EPISODE_LENGTH, VALUE, *metrics]
         totals = {figure: np.array([episode[figure] for episode in episodes], float) for figure in figures}
         tails = np.array([self._tails.get(number, 0.0) for number in range(len(keys))])
-        return Outcomes(np.array(keys, np.int64), totals, tails, n_steps, frozenset(self.seen))
+        return Outcomes(np.array(keys, np.int64), totals, tails, n_steps, frozenset(self.seen), frozenset(self._flags))
 
 
 def _number(info: Info, name: str) -> float:

@@ -58,11 +58,12 @@ def _episodes_needed(estimate: Estimate, half_width: float) -> float:
     Enough for the interval to be that narrow, and for an outcome that has not shown yet to matter less than that.
 
     After n episodes such an outcome can still have a chance of 3 / n. It is taken to lie as far off as the known ones lie
-    apart or, if they are all the same, as far as zero. The critic cannot be counted on to foresee it.
+    apart or, if they are all the same, as far as zero. If they are all zero, it could lie anywhere. The critic cannot be
+    counted on to foresee it.
     """
     low, high = estimate.interval()
     needed = len(estimate.samples) * ((high - low) / (2 * half_width)) ** 2
     if isinstance(estimate, Rate):
         return needed
-    distance = estimate.extent or np.ptp(estimate.samples) or abs(estimate.value)
+    distance = estimate.extent or np.ptp(estimate.samples) or abs(estimate.value) or math.inf
     return max(needed, min(3 * distance / half_width, MAX_WATCHED))

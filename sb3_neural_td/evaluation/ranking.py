@@ -15,12 +15,12 @@ from sb3_neural_td.evaluation.comparison import Comparison
 from sb3_neural_td.evaluation.controls import monte_carlo
 from sb3_neural_td.evaluation.episodes import Budget, Episodes
 from sb3_neural_td.evaluation.estimator import (
-    EPISODE_LENGTH,
     EPISODE_RETURN,
     METRIC,
     SUCCESS,
     VALUE,
     Settings,
+    figures_in_env,
     find_figure,
     progress,
 )
@@ -93,7 +93,7 @@ def _plan_for(by: str | None, options: dict[str, Any], is_repeatable: bool) -> t
     plan = replace(make_plan(**options), is_repeatable=is_repeatable)
     if by is None:
         return plan, None
-    by = find_figure(by, [EPISODE_RETURN, EPISODE_LENGTH, VALUE, *(METRIC + name for name in (SUCCESS, *plan.metrics))], "by")
+    by = find_figure(by, figures_in_env(plan.metrics), "by")
     if by == METRIC + SUCCESS and SUCCESS not in plan.metrics:
         plan = replace(plan, metrics=(*plan.metrics, SUCCESS))
     return plan, by

@@ -1,18 +1,23 @@
 """Evaluate one policy."""
 
 import math
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from numbers import Real
+from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_neural_td.acting.opening import EnvSource
 from sb3_neural_td.core.options import checked, count
+from sb3_neural_td.data.table_files import is_table_file
+from sb3_neural_td.data.transitions import Transitions
 from sb3_neural_td.evaluation.episodes import Budget
-from sb3_neural_td.evaluation.estimator import Settings
+from sb3_neural_td.evaluation.estimator import Settings, figures_in_env, find_figure
 from sb3_neural_td.evaluation.loading import PolicySource, StatisticsSource, make_agent
 from sb3_neural_td.evaluation.offline import evaluate_offline, survey_logs
 from sb3_neural_td.evaluation.online import MAX_KEPT_FOR_CRITIC, Plan, check_metrics, evaluate_online
@@ -121,25 +126,38 @@ def make_plan(
         raise ValueError("exploration takes half of n_steps, so it cannot go with n_episodes or precision")
     if use_critic is None and steps_are_scarce:
         use_critic = True
-    plan = Plan(budget, _check_precision(precision), tuple(dict.fromkeys(names)), exploration, n_envs, use_critic)
+    plan = Plan(budget, _check_precision(precision, names), tuple(dict.fromkeys(names)), exploration, n_envs, use_critic)
     return replace(plan, max_bytes=MAX_KEPT_FOR_CRITIC) if use_critic else plan
 
 
-def _check_precision(precision: float | Mapping[str, float] | None) -> Targets | None:
+def _check_precision(precision: float | Mapping[str, float] | None, metrics: Iterable[str]) -> Targets | None:
     if precision is None:
         return None
     targets: Targets = dict(precision.items()) if isinstance(precision, Mapping) else {None: precision}
     if not targets:
         raise ValueError("precision names no figure")
+    for name in filter(None, targets):
+        find_figure(name, figures_in_env(metrics), "precision")
     return {name: checked("precision", width, (Real, 1e-30, 1e30)) for name, width in targets.items()}
 
 
 def check_source(env: object, data: object) -> None:
     if (env is None) == (data is None):
         raise ValueError("Give either env or data" + ("" if env is None else ", not both"))
+    if _is_data(env):
+        given = repr(env) if isinstance(env, str) else type(env).__name__
+        raise ValueError(f"The second argument is the env, but it is logged data ({given}): pass it as data=")
+
+
+def _is_data(source: object) -> bool:
+    if isinstance(source, str):
+        return is_table_file(Path(source)) or source.endswith(".pkl")
+    return isinstance(source, Transitions | ReplayBuffer | Mapping | os.PathLike) or hasattr(type(source), "iloc")
 
 
 def choose_gamma(given: float | None, own: float | None) -> float:
+    if isinstance(given, Integral) and given > 1:  # evaluate_policy takes its number of episodes in this place
+        raise ValueError(f"gamma must be a number from 0 to 1, got {given}. For {given} episodes, pass n_episodes={given}.")
     return checked("gamma", next(gamma for gamma in (given, own, DEFAULT_GAMMA) if gamma is not None))
 
 
