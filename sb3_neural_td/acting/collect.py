@@ -22,13 +22,19 @@ def collect(
     n_envs: int | None = None,
 ) -> Transitions:
     """
-    Reset the env, run the policy, and return exactly ``n_steps`` transitions in the env's raw units.
+    Reset the env, run the policy, and record its steps.
 
-    :param policy: Anything with SB3's batched ``predict``, or a function of one observation. It may keep state.
-    :param env: An id or a function that makes an env (the fastest, because many copies run at once), a Gymnasium env or
-        vector env, or an SB3 ``VecEnv``. ``VecNormalize`` is frozen and applied to what the policy sees.
+    :param policy: Anything with SB3's batched ``predict``, or a function from one observation to one action. It may keep
+        state.
+    :param env: An id or a function that makes an env (the fastest, because many copies run at once), a Gymnasium env or vector
+        env, or an SB3 ``VecEnv``. ``VecNormalize`` is frozen and applied to what the policy sees.
+    :param n_steps: The number of rows to return, over all the copies
+    :param deterministic: Passed to ``predict``
     :param seed: Seeds the env and, for the length of the call, the generators that the policy draws from
-    :param n_envs: How many copies to make
+    :param n_envs: How many copies to make from an id or a function. By default there are as many as leave each two whole
+        episodes, and 64 at most.
+    :return: Exactly ``n_steps`` rows with ``next_actions``, in the env's raw units. Observations have the shape ``(n_steps,
+        *observation_space.shape)``. The rows of the copies alternate, and ``successors`` links them.
     """
     n_steps = count("n_steps", n_steps)
     seed = None if seed is None else checked("seed", seed)

@@ -173,12 +173,22 @@ class Transitions:
         time: str | None = None,
     ) -> "Transitions":
         """
-        Read a table with a row for each step. Each argument names columns; by default those with the usual names are taken.
+        Read a table that has one row for each step.
+
+        Each argument names columns. Where one is left out, a column with a usual name is taken, such as ``reward`` or
+        ``obs_0``.
 
         :param table: A DataFrame, a dict of columns, or a CSV, Parquet, HDF5 or .npz file
-        :param next_observations: Without them, s' is the observation of the episode's next row
-        :param episodes: The episode's id, with which episodes may be interleaved
-        :param time: A step number or a date, with which rows may come in any order and missing steps are noticed
+        :param observations: One column, which gives shape ``(n,)`` unless its cells are vectors; a list of k, which gives
+            ``(n, k)``; or a dict of either, for a ``Dict`` space
+        :param actions: One column or a list, in the env's units
+        :param rewards: The reward for the row's action, in raw units
+        :param next_observations: Without them, s' is the observation of the episode's next row, and a row that has no next one
+            is left out unless it terminates
+        :param terminated: True where the episode ended, so that s' has no value
+        :param truncated: True where a time limit cut the episode
+        :param episodes: The episode's id, in one column or several. Episodes may then be interleaved.
+        :param time: A step number or a date. Rows may then come in any order, and missing steps are noticed.
         """
         from sb3_neural_td.data.table import read_table  # it builds on this class
 

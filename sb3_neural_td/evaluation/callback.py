@@ -35,17 +35,27 @@ EVALUATIONS, TRIALS = range(2)
 
 class NeuralTDEvalCallback(EvalCallback):
     """
-    ``EvalCallback`` with intervals, which replaces the best model only on evidence and leaves the training as it would be.
+    SB3's ``EvalCallback`` with 95% intervals. It replaces the best model only on evidence, and does not disturb training.
 
-    A model whose mean beats ``best_mean_reward`` gets a trial on the seeds on which the best model had its own. It becomes
-    the best if the 95% interval of their difference lies above zero.
+    A model whose mean return beats ``best_mean_reward`` gets a trial, on the seeds on which the best model had its own. It
+    becomes the best if the 95% interval of the difference between their returns lies above zero.
 
-    It takes ``EvalCallback``'s arguments. ``eval_env`` may also be an id or a function that makes an env, and needs no
-    ``VecNormalize``: the model's statistics are used.
-
+    :param eval_env: Any env that ``evaluate`` takes, an id included. It needs no ``VecNormalize``, because the model's
+        statistics are used.
+    :param callback_on_new_best: Called when a model becomes the best
+    :param callback_after_eval: Called after each evaluation
+    :param n_eval_episodes: The episodes of each evaluation
+    :param eval_freq: Evaluate at every so many calls of the callback. One call is one step of all the training envs.
+    :param log_path: The folder for ``evaluations.npz``. Beside SB3's arrays it holds ``intervals``, shape ``(evaluations,
+        2)``, in raw reward units.
+    :param best_model_save_path: The folder for ``best_model.zip`` and, under ``VecNormalize``, ``best_model_vecnormalize.pkl``
+    :param deterministic: Passed to ``predict``
+    :param render: Whether to render the env during each evaluation
+    :param verbose: 1 prints each evaluation, and 0 prints nothing
+    :param warn: Whether to warn of an eval env object that has no ``Monitor``
     :param n_trial_episodes: The episodes of a trial; by default 20, or ``n_eval_episodes`` if that is more
     :param metrics: Keys of ``info`` to sum over each episode and log
-    :param seed: Of the episodes; by default derived from the model's
+    :param seed: Seeds the episodes; by default it is the model's seed
     """
 
     def __init__(

@@ -16,22 +16,23 @@ if TYPE_CHECKING:
 
 
 class Difference(NamedTuple):
-    """One policy's figure minus another's, and its 95% interval: None if either figure has none."""
+    """One policy's figure minus another's."""
 
+    #: In the figure's own units
     value: float
+    #: The 95% interval (low, high), or None if either figure has none
     interval: Interval | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison:
-    """
-    :param results: Each policy's evaluation by name, in the order given
-    :param by: The figure that ranks them
-    :param dropped: The policies that were dropped early, and after how many episodes
-    """
+    """The evaluations of several policies, and their ranking. Print it for a table, or index it by a policy's name."""
 
+    #: Each policy's evaluation by its name, in the order given
     results: Mapping[Hashable, Evaluation]
+    #: The name of the figure that ranks them. That of a metric begins with ``"metrics/"``.
     by: str
+    #: The policies that ``drop_losers`` dropped early, each with the number of episodes that it had
     dropped: Mapping[Hashable, int] = field(default_factory=dict)
 
     def __getitem__(self, name: Hashable) -> Evaluation:
@@ -59,8 +60,12 @@ class Comparison:
 
     def difference(self, first: Hashable, second: Hashable, figure: str | None = None) -> Difference:
         """
+        How far one policy is ahead of another. Their episodes are paired, so the luck that they share cancels.
+
         The interval holds for this one pair. It makes no allowance for picking the pair after seeing the values.
 
+        :param first: A policy's name
+        :param second: The name of the policy whose figure is subtracted
         :param figure: As for ``Evaluation.measure``; by default the one that ranks
         """
         results = (self[first], self[second])
@@ -70,7 +75,7 @@ class Comparison:
         return Difference(estimates[0].value - estimates[1].value, difference_interval(*estimates) if has_interval else None)
 
     def to_dict(self) -> dict[str, object]:
-        """The figures, best first, ready for JSON."""
+        """Each policy's figures and its difference from the first in the ranking, ready for JSON."""
         best, *others = self.ranking
         gaps = {best: None, **{name: self.difference(name, best)._asdict() for name in others}}
         rows = [
@@ -98,7 +103,12 @@ class Comparison:
         return "\n".join([*align(table), f"{source}; {best.conditions()}", *notes])
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
-        """The figures with their intervals, best first."""
+        """
+        Plot each policy's figure with its interval, best first.
+
+        :param ax: The Matplotlib axes to draw on; by default those of a new figure
+        :return: The Matplotlib figure
+        """
         figures = [self[name].measure(self.by) for name in self.ranking]
         values = [figure.value for figure in figures]
         return plots.ranking(list(map(str, self.ranking)), values, [figure.interval for figure in figures], label(self.by), ax)

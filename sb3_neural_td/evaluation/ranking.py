@@ -49,17 +49,24 @@ def compare(
     **options: Any,
 ) -> Comparison:
     """
-    Evaluate each policy on the same seeds, and rank them. The result does not depend on ``n_jobs``.
+    Evaluate several policies on the same seeds or the same logs, and rank them.
 
-    :param policies: A dict by name, or a list, in which a file is named by its path and anything else by its place
-    :param env: As for ``evaluate``. Other processes need an id, or a function or env that can be pickled.
-    :param by: The figure to rank by, highest first: "episode_return", "episode_length", "value" or a metric. By default
-        the episode return, or the discounted value if ``gamma`` is given or there is no episode return.
-    :param drop_losers: Run the policies in rounds, and give the steps of those that fall behind to the others
-    :param gamma: By default the models', which must then agree
-    :param vec_normalize: One for all the policies, or a list or dict with one for each
-    :param n_jobs: Processes for joblib. Inside ``joblib.parallel_config`` its backend is used, Ray's for example.
+    :param policies: A dict from names to anything that ``evaluate`` takes. In a list, a file is named by its path and any
+        other policy by its index.
+    :param env: As for ``evaluate``. With ``n_jobs``, it must be an id, or a function or env that can be pickled.
+    :param data: In place of ``env``, logs as for ``evaluate``
+    :param by: The figure to rank by, highest first: ``"episode_return"``, ``"episode_length"``, ``"value"``, ``"is_success"``
+        or one of ``metrics``. By default it is the episode return, or the discounted value if ``gamma`` is given or there is
+        no episode return.
+    :param drop_losers: Run the policies in heats, and give the steps of those that fall behind to the others. It needs an env.
+    :param gamma: The discount of ``value``; by default that of the models, which must then agree
+    :param seed: The same seed gives the same result
+    :param vec_normalize: As for ``evaluate``: one for all the policies, or a list or dict with one for each
+    :param n_jobs: The number of processes, which does not change the result. Inside ``joblib.parallel_config`` that block's
+        backend is used, Ray's for example.
+    :param progress_bar: As for ``evaluate``
     :param options: Other arguments of ``evaluate``. ``n_steps`` and ``n_episodes`` are for each policy.
+    :return: Each policy's evaluation, and their ranking. Print it for a table.
     """
     check_source(env, data)
     agents = _make_agents(policies, vec_normalize)

@@ -34,21 +34,20 @@ MAP_DRAWS = 8
 
 @dataclass(frozen=True, eq=False)
 class Measurement:
-    """
-    The expected value of a figure, and its 95% interval.
+    """The expected value of one figure, such as the episode return, with its 95% interval."""
 
-    :param samples: What each episode came to; None from logs. Where the critic has cancelled some of their luck,
-        ``value`` is not their plain mean.
-    """
-
+    #: In the figure's own units. Where the critic has cancelled some of the episodes' luck, it is not the mean of ``samples``.
     value: float
+    #: (low, high), in the same units. None after a single episode, or where logs cannot support one.
     interval: Interval | None
+    #: What each episode came to, shape ``(n_episodes,)``, in the order in which they began. None from logs.
     samples: np.ndarray | None = field(repr=False)
 
     def __str__(self) -> str:
         return describe(self.value, self.interval)
 
     def to_dict(self) -> dict[str, object]:
+        """``value`` and ``interval``, ready for JSON."""
         return {"value": self.value, "interval": self.interval}
 
 
@@ -62,20 +61,24 @@ class HeldOut(NamedTuple):
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
     """
-    A policy's figures with their 95% intervals, and its value functions, all in the env's raw units.
+    A policy's figures with their 95% intervals, and its value functions. Print it for a summary.
 
-    :param data: The transitions used, with the policy's ``next_actions``
-    :param episodes: None from logs
+    Returns and values are in the env's raw reward units, lengths are in steps, and every interval is a pair (low, high).
     """
 
     findings: Findings
+    #: The steps that were run or read, with the policy's ``next_actions``. Of a very long run, only the first are kept.
     data: Transitions
     actor: BatchPolicy
     settings: Settings
     episodes: Episodes | None = None
 
     def measure(self, figure: str) -> Measurement:
-        """:param figure: "episode_return", "episode_length", "value" or the name of a metric"""
+        """
+        Any figure, by its name.
+
+        :param figure: ``"episode_return"``, ``"episode_length"``, ``"value"`` or the name of a metric
+        """
         figure = find_figure(figure, self.findings.estimates, "figure")
         estimate = self.findings.estimates[figure]
         has_interval = not self.findings.doubts and len(estimate.samples) > 1
@@ -84,21 +87,32 @@ class Evaluation:
 
     @property
     def episode_return(self) -> Measurement | None:
-        """Undiscounted, and ``Monitor``'s if the env has one. None from logs, or if some episodes never end."""
+        """The undiscounted return, as ``Monitor`` scores it if the env has one. None from logs, or if episodes never end."""
         return self.measure(EPISODE_RETURN) if EPISODE_RETURN in self.findings.estimates else None
 
     @property
     def episode_length(self) -> Measurement | None:
+        """The steps of an episode, as ``Monitor`` counts them if the env has one. None from logs, or if episodes never end."""
         return self.measure(EPISODE_LENGTH) if EPISODE_LENGTH in self.findings.estimates else None
 
     @property
     def metrics(self) -> dict[str, Measurement]:
-        """The sum over an episode of each key of ``info`` that was asked for, and "is_success" if the env reports it."""
+        """
+        The sum over an episode of each key of ``info`` that was asked for, in that key's own units.
+
+        ``"is_success"`` is there whenever the env reports it. It is read from an episode's last step, and is a rate from 0 to
+        1.
+        """
         figures = [figure for figure in self.findings.estimates if figure.startswith(METRIC)]
         return {figure.removeprefix(METRIC): self.measure(figure) for figure in figures}
 
     @property
     def estimate(self) -> Estimate:
+        """
+        What ``value`` and ``interval`` are computed from.
+
+        :meta private:
+        """
         return self.findings.estimates[VALUE]
 
     @property
@@ -108,55 +122,64 @@ class Evaluation:
 
     @property
     def interval(self) -> Interval | None:
-        """Of ``value``: 95%, or None where the logs cover the policy too poorly."""
+        """The 95% interval of ``value``. None after a single episode, or where logs cannot support one: ``notes`` says why."""
         return self.measure(VALUE).interval
 
     @property
     def opinions(self) -> dict[str, float]:
-        """From logs, ``value`` according to the "model" and to the "critic" alone, where each was used."""
+        """
+        From logs, ``value`` according to the ``"model"`` and the ``"critic"`` alone, where each was used. Empty with an env.
+        """
         return dict(self.findings.opinions)
 
     @property
     def returns(self) -> np.ndarray | None:
-        """Each episode's discounted return; None from logs."""
+        """Each episode's discounted return, shape ``(n_episodes,)``. None from logs."""
         return self.measure(VALUE).samples
 
     @property
     def monte_carlo(self) -> float | None:
-        """The plain mean of ``returns``."""
+        """The plain mean of ``returns``, which is ``value`` without the critic's help. None from logs."""
         return None if self.returns is None else float(self.returns.mean())
 
     @property
     def monte_carlo_interval(self) -> Interval | None:
+        """The 95% interval of ``monte_carlo``. None from logs."""
         return None if self.episodes is None or self.interval is None else self.episodes.outcomes.mean(VALUE).interval()
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """Warnings, which the summary prints too."""
+        """Warnings as sentences, which the summary prints too."""
         return self.findings.notes + self.findings.doubts
 
     @property
     def gamma(self) -> float:
+        """The discount for each step, from 0 to 1."""
         return self.settings.gamma
 
     @property
     def deterministic(self) -> bool:
+        """What was passed to the policy's ``predict``."""
         return self.settings.deterministic
 
     @property
     def n_steps(self) -> int:
-        """All the steps that were run or read."""
+        """The number of env steps that were run, or of logged rows that were read."""
         return len(self.data) if self.episodes is None else self.episodes.outcomes.n_steps
 
     @property
     def n_episodes(self) -> int | None:
+        """The number of episodes behind the figures. None from logs."""
         return None if self.episodes is None else len(self.episodes.outcomes)
 
     @cached_property
     def coverage(self) -> float | None:
         """
-        With an env, the share of random actions, at the states visited, that the data covers: ``q`` of the others is
-        extrapolation. With logs, the share of what the policy does that they cover.
+        A share from 0 to 1.
+
+        With an env, it is the share of uniformly random actions, at the states visited, that the data covers. ``q`` of the
+        others is extrapolation. It is None if the spaces are too large for a critic. With logs, it is the share of the
+        policy's steps that they cover.
         """
         if self.episodes is None:
             return self.findings.coverage
@@ -167,7 +190,7 @@ class Evaluation:
 
     @cached_property
     def critic(self) -> NeuralTDCritic:
-        """The Q critic of all the data. The figures seldom need it, so it is fitted on first use."""
+        """The policy's Q critic, trained on ``data``. The figures seldom need it, so it is fitted on first use."""
         if self.findings.critic is not None:
             return self.findings.critic
         if self.episodes is None:
@@ -187,7 +210,12 @@ class Evaluation:
 
     @cached_property
     def held_out(self) -> HeldOut | None:
-        """A sample of predicted and observed returns. V looks past a time limit, so there the return is completed with it."""
+        """
+        The points of ``plot_returns``: the arrays ``predicted`` and ``observed``, of up to 2,000 values each. None from logs.
+
+        ``predicted`` is V(s) from a critic that has not seen the episode, and ``observed`` is the discounted return that
+        followed s. Where a time limit cut the episode, V of its last state completes that return.
+        """
         if self.episodes is None:
             return None
         rows = CountedRows.of(self.episodes)
@@ -203,15 +231,24 @@ class Evaluation:
         return HeldOut(predicted, predicted + critic.advantages(held, gae_lambda=1)[sample])
 
     def q(self, observations: Tree, actions: object) -> np.ndarray:
-        """Q(s, a) for one sample or a batch of raw observations, shape (n,). It looks past any time limit."""
+        """
+        Q(s, a): the discounted return of taking an action and following the policy afterwards. It looks past any time limit.
+
+        :param observations: Raw observations, shape ``(n, *observation_space.shape)``, or a single one
+        :param actions: In the env's units, shape ``(n, *action_space.shape)``, or a single one
+        :return: Shape ``(n,)``, in raw reward units
+        """
         return self.critic.predict(observations, actions)
 
     def v(self, observations: Tree, action_masks: object = None, n_draws: int = 64) -> np.ndarray:
         """
-        V(s), the mean of ``q`` over the policy's actions. For a policy with a memory, the mean return that followed s.
+        V(s): the mean of ``q`` over the policy's actions. For a policy that keeps state, it is the mean return that followed
+        s.
 
-        :param action_masks: One for each observation, for a policy that takes them
-        :param n_draws: Actions drawn for each observation
+        :param observations: Raw observations, shape ``(n, *observation_space.shape)``, or a single one
+        :param action_masks: For a policy that takes masks, shape ``(n, number of actions)``
+        :param n_draws: The number of actions that are drawn for each observation
+        :return: Shape ``(n,)``, in raw reward units
         """
         if self._v_critic is not None:
             return self._v_critic.predict(observations)
@@ -226,7 +263,7 @@ class Evaluation:
             return self.actor.expectation(self.q, situations, n_draws)
 
     def to_dict(self) -> dict[str, object]:
-        """The figures, ready for JSON."""
+        """All the figures, their conditions and the notes, ready for JSON."""
         undiscounted = {EPISODE_RETURN: self.episode_return, EPISODE_LENGTH: self.episode_length}
         names = "value interval monte_carlo monte_carlo_interval gamma deterministic n_steps n_episodes coverage notes"
         return {
@@ -259,20 +296,40 @@ class Evaluation:
         return "\n".join([*align(table), *source, *(f"Note: {note}" for note in self.notes)])
 
     def time_limit(self) -> str:
-        """From logs."""
+        """
+        The horizon of an evaluation from logs, in words.
+
+        :meta private:
+        """
         return "no time limit" if self.settings.horizon is None else f"time limit of {self.settings.horizon:,} steps"
 
     def conditions(self) -> str:
+        """
+        The units and the settings, in words.
+
+        :meta private:
+        """
         return f"raw reward units, gamma = {self.gamma:g}, deterministic = {self.deterministic}"
 
     def plot_returns(self, ax: "Axes | None" = None) -> "Figure":
-        """Predicted against observed returns on held-out episodes."""
+        """
+        Plot V(s) against the discounted returns that followed, on held-out episodes. It needs an evaluation in an env.
+
+        :param ax: The Matplotlib axes to draw on; by default those of a new figure
+        :return: The Matplotlib figure
+        """
         if self.held_out is None:
             raise ValueError("Logs hold no returns of the evaluated policy, so this plot needs an evaluation with an env")
         return plots.held_out(*self.held_out, ax)
 
     def plot_convergence(self, ax: "Axes | None" = None, figure: str = VALUE) -> "Figure":
-        """A figure and its interval as episodes are added. ``figure`` is as for ``measure``."""
+        """
+        Plot a figure and its interval as episodes are added.
+
+        :param ax: The Matplotlib axes to draw on; by default those of a new figure
+        :param figure: The figure's name, as for ``measure``
+        :return: The Matplotlib figure
+        """
         figure = find_figure(figure, self.findings.estimates, "figure")
         curves = {"Estimate": self.findings.estimates[figure]}
         if self.episodes is not None:
@@ -288,11 +345,13 @@ class Evaluation:
         ax: "Axes | None" = None,
     ) -> "Figure":
         """
-        A map of V over the states visited.
+        Plot a map of V. Each cell shows the mean over the states visited there, and a cell without any stays blank.
 
-        :param inputs: Two places in the flattened observation
+        :param inputs: The two axes, as indices into the flattened observation
         :param grid: (rows, columns) of a grid world with Discrete states; square by default
         :param labels: Names for the two axes
+        :param ax: The Matplotlib axes to draw on; by default those of a new figure
+        :return: The Matplotlib figure
         """
         situations = Situations(self.data.observations) if self.episodes is None else self.episodes.situations
 

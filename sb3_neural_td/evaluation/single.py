@@ -56,33 +56,39 @@ def evaluate(
     """
     Estimate a policy's episode return, discounted value and other figures, each with a 95% interval.
 
-    The model, its ``VecNormalize`` statistics and the global random state are left as they were.
+    Give either ``env``, in which the policy is run, or ``data``, the logged steps of any policy. The model, its
+    ``VecNormalize`` statistics and the global random state are left as they were.
 
-    :param policy: An SB3, contrib or SBX model, the path of its zip, anything with their ``predict``, or a function of one
-        observation. In an env it may keep state. Loading a zip or a pickle file can run code.
-    :param env: An id or a function that makes an env (the fastest), a Gymnasium env or vector env, or an SB3 ``VecEnv``
-    :param gamma: The discount of ``value``; by default the model's, else 0.99
-    :param n_steps: About how many steps to run; 50,000 if nothing else is asked for. Every episode is finished.
-    :param deterministic: Passed to ``predict``
+    :param policy: An SB3, contrib or SBX model, the path of its zip, anything with their ``predict``, or a function from one
+        observation to one action. In an env it may keep state. Loading a zip or a pickle file can run code.
+    :param env: An id or a function that makes an env, which are the fastest because many copies run at once. A Gymnasium env,
+        a Gymnasium vector env or an SB3 ``VecEnv`` is used as it is, and is reset.
+    :param gamma: The discount of ``value``, from 0 to 1; by default the model's, or else 0.99
+    :param n_steps: About how many env steps to run; 50,000 if nothing else is asked for. Every episode is finished.
+    :param deterministic: Passed to ``predict``. Unlike in ``evaluate_policy``, the policy draws its actions by default.
+    :param seed: The same seed gives the same result. It seeds the env, the policy's draws and the critic.
     :param n_episodes: How many episodes to run
-    :param precision: Run until the interval of the episode return has this half-width, or give one for each figure by
-        name. ``n_steps`` and ``n_episodes`` are then limits.
+    :param precision: Run until the episode return's interval has this half-width, in reward units. A dict gives a half-width
+        for each figure that it names. ``n_steps`` and ``n_episodes`` are then upper limits.
     :param metrics: Keys of ``info`` to sum over each episode
-    :param n_envs: The most copies to make of an id or with a function; 64 by default
-    :param use_critic: Whether the critic narrows the intervals. By default it does under a budget of steps, and otherwise
-        where more episodes would cost more than it does.
-    :param exploration: Spend half of the steps taking a random action with this probability, so that ``q`` is learned for
+    :param n_envs: The most copies to make from an id or a function; 64 by default
+    :param use_critic: Whether to fit a critic that narrows the intervals. By default one is fitted under a budget of steps.
+        With ``n_episodes`` or ``precision`` it is skipped where steps are cheap.
+    :param exploration: In half of ``n_steps``, take a random action with this probability, so that ``q`` is learned for
         actions that the policy avoids. The figures come from the other half.
-    :param data: In place of ``env``: ``Transitions``, a ``ReplayBuffer``, a table in D4RL's or d3rlpy's layout, a file of
-        one of these, or a Minari dataset
-    :param horizon: With ``data``: the time limit, in steps. By default there is none.
-    :param vec_normalize: The ``VecNormalize`` of training or its file, if it cannot be found; False if the policy reads raw
-        observations
-    :param starts: With ``data``: the first observations to average over, by default those of the logged episodes
-    :param observation_space: With ``data``, if neither it nor the policy has spaces and the arrays do not make them plain
-    :param action_space: Likewise
+    :param data: ``Transitions``, a ``ReplayBuffer``, a table with the usual names of columns (as in D4RL and d3rlpy), the file
+        of one of these, or a Minari dataset
+    :param horizon: With ``data``, the time limit in steps. By default there is none.
+    :param vec_normalize: The ``VecNormalize`` of training or its file, where it cannot be found. False says that the policy
+        reads raw observations.
+    :param starts: With ``data``, the raw first observations to average over, shape ``(n, *observation_space.shape)``. By
+        default they are those of the logged episodes.
+    :param observation_space: With ``data``, the space of one observation. By default it is that of the data or of the policy,
+        or else it is read from the arrays.
+    :param action_space: With ``data``, the space of one action, which is found in the same way
     :param critic_kwargs: Options of ``NeuralTDCritic``
-    :param progress_bar: By default, shown on a terminal for a stage that lasts more than a few seconds
+    :param progress_bar: Whether to show progress. By default it is shown on a terminal, once a stage has lasted three seconds.
+    :return: The figures in the env's raw units. Print the result for a summary.
     """
     check_source(env, data)
     agent = make_agent(policy, vec_normalize)
