@@ -12,21 +12,22 @@ release = _setup["metadata"]["version"]
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx_copybutton"]
 # The pages link to each other's headings as they do on GitHub.
 myst_heading_anchors = 4
-# Code is not prose: "--out" must not become a dash.
-smartquotes = False
+# Only dashes are changed, because the prime in s' is not a quotation mark.
+smartquotes_action = "D"
 
 add_module_names = False
 autodoc_member_order = "bysource"
 autodoc_typehints = "description"
-autodoc_typehints_description_target = "documented"
+autodoc_typehints_description_target = "documented_params"
 autodoc_preserve_defaults = True
 toc_object_entries_show_parents = "hide"
 
 html_theme = "sphinx_rtd_theme"
 html_theme_options = {"navigation_depth": 3}
 html_static_path = ["_static"]
-html_css_files = ["tables.css"]
+html_css_files = ["theme-fixes.css"]
 html_show_copyright = False
+html_copy_source = False
 
 
 def link_outside_pages(app, name, source):
