@@ -17,8 +17,8 @@ smartquotes_action = "D"
 
 add_module_names = False
 autodoc_member_order = "bysource"
-autodoc_typehints = "description"
-autodoc_typehints_description_target = "documented_params"
+# Type aliases such as ArrayLike would be written out over several lines. The docstrings say what each argument takes.
+autodoc_typehints = "none"
 autodoc_preserve_defaults = True
 toc_object_entries_show_parents = "hide"
 
