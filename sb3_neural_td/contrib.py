@@ -62,4 +62,5 @@ class RecurrentPPO:
 
     @classmethod
     def load(cls, *args: object, **kwargs: object) -> "RecurrentPPO":
+        """Refused too, with the same ``ValueError``."""
         return cls()

@@ -1,13 +1,19 @@
-"""The documented code runs as written."""
+"""The documented code runs as written, and the public names are documented."""
 
+import inspect
 import math
 import re
 import runpy
 import statistics
 import sys
+from functools import cached_property
 from pathlib import Path
+from types import FunctionType
 
 import pytest
+
+import sb3_neural_td
+from sb3_neural_td import contrib, evaluation, paper
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,6 +42,31 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+PUBLIC = {name: getattr(module, name) for module in (sb3_neural_td, contrib, evaluation, paper) for name in module.__all__}
+
+
+def own_members(cls):
+    """The public methods and properties that this package defines for a class, in the class or in a base."""
+    bases = [base for base in cls.__mro__ if base.__module__.startswith("sb3_neural_td")]
+    kinds = FunctionType | classmethod | staticmethod | property | cached_property
+    return {name for base in bases for name, member in vars(base).items() if isinstance(member, kinds) and name[0] != "_"}
+
+
+def test_every_public_name_has_a_docstring():
+    # Dataclasses and named tuples make up a docstring from their signature.
+    missing = [name for name, value in PUBLIC.items() if not value.__doc__ or value.__doc__.startswith(f"{name}(")]
+    for name, value in PUBLIC.items():
+        if inspect.isclass(value):
+            missing += [f"{name}.{member}" for member in own_members(value) if not inspect.getdoc(getattr(value, member))]
+    assert not missing, ", ".join(missing)
+
+
+def test_every_public_name_is_in_the_api_reference():
+    reference = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs" / "api").glob("*.rst"))
+    listed = re.findall(r"^\.\. auto\w+:: (?:\w+\.)*(\w+)", reference, re.MULTILINE)
+    assert PUBLIC.keys() <= {*listed, *paper.__all__}  # the paper's page lists all of its module
 
 
 @pytest.fixture

@@ -50,6 +50,7 @@ class WithCritic(BasePolicy):
 
     @property
     def critics(self) -> list[NeuralTDCritic]:
+        """The policy's critics, each in the env's raw units. An on-policy policy has one."""
         return [self.critic]
 
     def new_critic(self, action_space: spaces.Space | None, index: int = 0, use: Use = "values") -> NeuralTDCritic:
