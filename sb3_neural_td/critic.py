@@ -6,7 +6,7 @@ import os
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
 import torch as th
@@ -14,17 +14,17 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor
 from torch import nn
 
-from sb3_neural_td.acting.agent import trained_statistics
-from sb3_neural_td.acting.policies import BatchPolicy, Predictor
 from sb3_neural_td.acting.seeding import seeded
+from sb3_neural_td.advantages import Actor, estimate_advantages
 from sb3_neural_td.core.build import make_network
 from sb3_neural_td.core.deep import DeepNetwork
 from sb3_neural_td.core.learner import Learner, Report
 from sb3_neural_td.core.options import OPTION_NAMES, checked, resolve
-from sb3_neural_td.core.problem import Inputs, lambda_returns
+from sb3_neural_td.core.problem import Array, Inputs
+from sb3_neural_td.data.rollouts import RolloutTransitions
 from sb3_neural_td.data.transitions import Transitions
 from sb3_neural_td.defaults import GivenOptions, Use, traits_of
-from sb3_neural_td.encoding.arrays import Tree, leaves, take
+from sb3_neural_td.encoding.arrays import Tree, leaves
 from sb3_neural_td.encoding.encoder import Encoder
 from sb3_neural_td.encoding.extractor import SmallCNN
 from sb3_neural_td.encoding.spaces import (
@@ -64,6 +64,9 @@ class NeuralTDCritic(nn.Module):
 
     It takes and gives the caller's units, and it has no parameters for an optimizer: ``fit`` and ``update`` train it.
 
+    Observations, actions and rewards are raw, as the env has them. A batch of n observations has shape
+    ``(n, *observation_space.shape)``, or is a dict or a tuple of such batches, in arrays, tensors or lists.
+
     :param observation_space: Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them
     :param action_space: Discrete, Box, MultiDiscrete or MultiBinary for Q(s, a); None for V(s)
     :param gamma: The discount. 1 needs episodes that terminate.
@@ -73,7 +76,7 @@ class NeuralTDCritic(nn.Module):
     :param features_extractor_kwargs: Its arguments
     :param use: Whose defaults to take: "values", or those of "a2c", "dqn", "sac" or "td3"
     :param options: ``network``, ``width``, ``depth``, ``radius``, ``step_size``, ``td_lambda``, ``averaging``,
-        ``max_updates``, ``updates_per_step`` and the others in docs/options.md
+        ``max_updates``, ``updates_per_step`` and the others on the manual's page of options
     """
 
     def __init__(
@@ -97,7 +100,7 @@ class NeuralTDCritic(nn.Module):
             known = [*OPTION_NAMES, "observation_keys", "features_extractor_class", "features_extractor_kwargs"]
             raise ValueError(f"Unknown critic options {unknown}; the options are {known}")
         self.observation_space = select_keys(observation_space, observation_keys)
-        self.action_space = action_space
+        self.action_space: spaces.Space | None = action_space
         self.gamma = checked("gamma", gamma)
         seed = int(np.random.default_rng().integers(2**63)) if seed is None else checked("seed", seed)
         observed = subspaces(self.observation_space)
@@ -176,9 +179,11 @@ class NeuralTDCritic(nn.Module):
         """
         Forget what was learned, and train on fixed data until the values have converged.
 
+        :param data: The rows, in the env's units. A Q critic reads their ``actions`` and ``next_actions`` too.
         :param backup: "policy" evaluates the policy behind ``next_actions``. With Discrete actions, "greedy" is Q-learning
             and "soft" is soft Q-learning.
         :param temperature: 1/β of the soft backup, in reward units
+        :return: The work done, the errors that remain, and whether the values converged
         """
         rows = self._check(data, backup, temperature)
         if rows.discounts.min() == 1:
@@ -193,7 +198,14 @@ class NeuralTDCritic(nn.Module):
         return Fit(self.learner, problem, samples).run()
 
     def update(self, data: Transitions, backup: str = "policy", temperature: float = 1.0) -> Report:
-        """Learn from new rows and a window of recent ones, with work in proportion to the new. Arguments as for ``fit``."""
+        """
+        Learn from new rows and a window of recent ones, with work in proportion to the new.
+
+        :param data: The rows since the last call, in the env's units
+        :param backup: As for ``fit``
+        :param temperature: As for ``fit``
+        :return: The work done, and the errors at the new rows before it
+        """
         return self.stream.update(self._check(data, backup, temperature))
 
     def _require_actions(self, actions: Tree) -> None:
@@ -203,7 +215,13 @@ class NeuralTDCritic(nn.Module):
             raise ValueError("This critic gives Q(s, a): pass actions too")
 
     def predict(self, observations: Tree, actions: Tree = None) -> np.ndarray:
-        """V(s) or Q(s, a) for one sample or a batch, shape (n,)."""
+        """
+        V(s) or Q(s, a) for one sample or a batch.
+
+        :param observations: One raw observation, or a batch of n
+        :param actions: For a Q critic, one action for each observation, in the env's units and within its space
+        :return: Values in reward units, shape ``(n,)``, where n is 1 for one sample
+        """
         self._require_actions(actions)
         parts = leaves(read(self.observation_space, observations, "observations"))
         if self.action_space is not None:
@@ -213,7 +231,12 @@ class NeuralTDCritic(nn.Module):
         return self.values(parts)
 
     def action_values(self, observations: Tree) -> np.ndarray:
-        """Q(s, a) for every Discrete action, shape (n, number of actions)."""
+        """
+        Q(s, a) for every Discrete action.
+
+        :param observations: One raw observation, or a batch of n
+        :return: Values in reward units, shape ``(n, number of actions)``
+        """
         if not isinstance(self.action_space, spaces.Discrete):
             raise ValueError(f"action_values needs a Q critic with Discrete actions, got {self.action_space}")
         parts = leaves(read(self.observation_space, observations, "observations"))
@@ -248,7 +271,13 @@ class NeuralTDCritic(nn.Module):
         return (self.encoder.encode([part[at : at + size] for part in parts]) for at in range(0, len(parts[0]), size))
 
     def forward(self, observations: Tree, actions: th.Tensor | None = None) -> th.Tensor:
-        """``predict`` for tensors, shape (n,): differentiable in the inputs, and free of checks so that it exports."""
+        """
+        ``predict`` for tensors: differentiable in the inputs, and free of checks so that it exports.
+
+        :param observations: A batch of n raw observations, on the critic's device
+        :param actions: For a Q critic, ``(n, *action_space.shape)`` in the env's units
+        :return: Values in reward units, shape ``(n,)``
+        """
         self._require_actions(actions)
         parts = arrange(self.observation_space, observations)
         if not isinstance(parts[0], th.Tensor):
@@ -266,35 +295,23 @@ class NeuralTDCritic(nn.Module):
         frames = th.arange(n, device=values.device) if self.encoder.images else None
         return self.learner(Inputs(values, columns, self.encoder.channels_first(parts), frames, self.encoder.pixels))
 
-    def advantages(
-        self, data: Transitions, gae_lambda: float = 0.95, policy: Predictor | Callable[..., object] | None = None
-    ) -> np.ndarray:
+    @overload
+    def advantages(self, data: RolloutTransitions, gae_lambda: float = ..., policy: Actor | None = ...) -> Array: ...
+    @overload
+    def advantages(self, data: Transitions, gae_lambda: float = ..., policy: Actor | None = ...) -> np.ndarray: ...
+    def advantages(self, data: Transitions, gae_lambda: float = 0.95, policy: Actor | None = None) -> Array:
         """
-        Generalized advantage estimates, one for each row. They bootstrap at time limits and where the data stops.
+        Generalized advantage estimates. They bootstrap at time limits and where the data stops.
 
+        :param data: The rows, in the env's units
+        :param gae_lambda: From 0, which gives the one-step TD errors, to 1, which gives the returns minus the values
         :param policy: For a Q critic, the policy under which V is the expectation of Q
+        :return: Advantages in reward units, as an array of shape ``(len(data),)``. For data from
+            ``Transitions.from_rollout`` the shape is ``(steps, envs)``, with 0 at the steps that only reset an env, and
+            they are a float32 tensor on the device of the rewards if those were a tensor.
         """
-        gae_lambda = checked("gae_lambda", gae_lambda)
-        rows = check_rows(data, self.observation_space, None, checked("gamma", self.gamma), "policy", 1.0)
-        ends = np.flatnonzero(rows.successors < 0)
-        if self.action_space is None:
-            values = self.values(rows.parts)
-            last = self.values([part[ends] for part in rows.next_parts])
-        elif policy is None:
-            raise ValueError("Advantages need V, so a Q critic needs the policy to average over: pass policy=")
-        else:
-            normalizer = trained_statistics(policy)
-            normalize = normalizer.normalize_obs if normalizer else None
-            actor = BatchPolicy(policy, self.observation_space, self.action_space, normalize=normalize)
-            with seeded(self.learner.seed, policy):
-                values = actor.expectation(self.predict, data.observations)
-                last = actor.expectation(self.predict, take(data.next_observations, ends))
-        next_values = values[rows.successors]
-        next_values[ends] = last
-        returns = np.zeros(len(data))
-        one_step = rows.rewards + rows.discounts * next_values
-        lambda_returns(returns, np.arange(len(data)), one_step, next_values, rows.discounts, rows.successors, gae_lambda)
-        return returns - values
+        advantages = estimate_advantages(self, data, gae_lambda, policy)
+        return data.unflatten(advantages) if isinstance(data, RolloutTransitions) else advantages
 
     def save(self, path: str | os.PathLike) -> None:
         """Write one file with the spaces, options, scales and weights. The window of ``update`` is not kept."""
@@ -318,7 +335,14 @@ class NeuralTDCritic(nn.Module):
         features_extractor_class: type[BaseFeaturesExtractor] = SmallCNN,
         features_extractor_kwargs: Mapping[str, object] | None = None,
     ) -> SelfCritic:
-        """Read a file from ``save``. No code in it is run, so a critic with its own extractor needs that again."""
+        """
+        Read a file from ``save``. No code in it is run, so a critic with its own extractor needs that again.
+
+        :param path: The file
+        :param device: Where to put the weights
+        :param features_extractor_class: The class that the saved critic was built with
+        :param features_extractor_kwargs: The arguments that it was built with
+        """
         with reading(path, "a saved NeuralTDCritic") as file:
             check_archive(file)
             contents = th.load(file, map_location="cpu", weights_only=True)

@@ -99,7 +99,7 @@ def test_fit_q(run):
 
 
 def test_own_loop_improves_its_actor(run):
-    assert float(run("own_loop.py", "--iterations 60").split()[-1]) > 100
+    assert float(run("own_loop.py", "--total-timesteps 8192").split()[-1]) > 120
 
 
 def test_rl_zoo(run, tmp_path, monkeypatch):

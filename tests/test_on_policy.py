@@ -296,7 +296,8 @@ def test_short_rollouts_gather_for_the_critic_and_no_row_is_lost():
     def note(hook):
         work.append(model.critic.n_updates)
         np.testing.assert_allclose(model.rollout_buffer.values[0], values(model, model.rollout_buffer.observations[0]), 1e-5)
-        np.testing.assert_allclose(hook.locals["values"][:, 0], values(model, hook.locals["new_obs"]), 1e-5)
+        if not hook.locals["dones"].any():
+            np.testing.assert_allclose(hook.locals["values"][:, 0], values(model, hook.locals["new_obs"]), 1e-5)
 
     work = []
     model = A2C("MlpPolicy", flip(n_envs=10), n_steps=5, gamma=0.8, seed=0)

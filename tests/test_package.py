@@ -27,6 +27,7 @@ LAYERS = {
     "data": 2,
     "acting": 3,
     "training": 3,
+    "advantages": 3.5,
     "critic": 4,
     "paper": 4,
     "trainer": 5,

@@ -6,12 +6,13 @@ from typing import Any, TypeAlias, TypeVar
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_neural_td.acting.normalization import Info
 from sb3_neural_td.acting.policies import BatchPolicy
-from sb3_neural_td.data.transitions import Transitions, keep_equal
+from sb3_neural_td.data.envs import Env, describe_env
+from sb3_neural_td.data.transitions import Transitions, keep_equal, renumbered
 from sb3_neural_td.encoding.arrays import (
     as_array,
     as_column,
@@ -32,22 +33,8 @@ SB3_STEP = 4
 GYMNASIUM_STEP = 5
 
 T = TypeVar("T")
-Env: TypeAlias = gym.Env | VectorEnv | VecEnv
 #: Batches under the field names of ``Transitions``
 Record: TypeAlias = dict[str, Any]
-
-
-def describe_env(env: object) -> tuple[gym.Space, gym.Space, int, AutoresetMode]:
-    """The spaces of one env, the number of envs, and when they reset."""
-    if isinstance(env, VecEnv):
-        return env.observation_space, env.action_space, env.num_envs, AutoresetMode.SAME_STEP
-    if isinstance(env, VectorEnv):
-        # Vector envs of one class can share their metadata, so the attribute is the safer source.
-        mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        return env.single_observation_space, env.single_action_space, env.num_envs, AutoresetMode(mode)
-    if isinstance(env, gym.Env):
-        return env.observation_space, env.action_space, 1, AutoresetMode.DISABLED
-    raise ValueError(f"env must be a Gymnasium env, a Gymnasium vector env or an SB3 VecEnv, got {type(env).__name__}")
 
 
 class SarsaBuffer:
@@ -64,7 +51,7 @@ class SarsaBuffer:
         if policy is not None and not isinstance(policy, BatchPolicy):
             policy = BatchPolicy(policy, self.observation_space, self.action_space)
         self.policy: BatchPolicy | None = policy
-        #: Which of the (steps, envs) given before the last ``get`` became rows. An env that resets on its next step skips one.
+        #: ``(steps, envs)`` which steps before the last ``get`` became rows. An env that resets on its next step skips one.
         self.kept = np.zeros((0, self.n_envs), bool)
         self._step_length = SB3_STEP if isinstance(env, VecEnv) else GYMNASIUM_STEP
         self._resetting = np.zeros(self.n_envs, bool)
@@ -91,10 +78,10 @@ class SarsaBuffer:
         """
         Record one step of all the envs.
 
-        :param observations: What the policy saw
-        :param actions: What the env was given
+        :param observations: The raw observations from before the step, ``(envs, ...)``, or one for a single env
+        :param actions: What the env was given, in its units, ``(envs, ...)``, or one for a single env
         :param step: All that ``env.step(actions)`` returned
-        :return: What was recorded, by the field names of ``Transitions``, and ``kept``
+        :return: What was recorded, in batches of one row an env, by the field names of ``Transitions`` and ``kept``
         """
         record = self._read_outcome(step)
         record["observations"] = self._batch(self.observation_space, observations, "observations")
@@ -171,7 +158,7 @@ class SarsaBuffer:
                 next_actions = next_actions.astype(np.result_type(next_actions, drawn), copy=False)
                 next_actions[missing] = drawn
             fields["next_actions"] = next_actions
-        fields["successors"] = np.where(following < 0, -1, np.cumsum(kept)[following] - 1)
+        fields["successors"] = renumbered(following, kept)
         data = Transitions(**fields if kept.all() else take(fields, kept))
         self.kept = kept.reshape(-1, self.n_envs)
         self._empty()

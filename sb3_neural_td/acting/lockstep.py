@@ -10,9 +10,9 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_neural_td.acting.batches import copy_of, put
-from sb3_neural_td.acting.buffer import describe_env
 from sb3_neural_td.acting.pools import NO_MASKS, Info, Pool, Step, as_rewards, write_rows
 from sb3_neural_td.acting.wrappers import get_each
+from sb3_neural_td.data.envs import describe_env
 from sb3_neural_td.encoding.arrays import Tree, as_flags, take, tree_map
 
 #: Room for the episodes of one copy among the keys

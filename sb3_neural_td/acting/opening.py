@@ -13,12 +13,12 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
 from sb3_neural_td.acting.agent import FRESH_COUNT, LOST, Agent, is_fresh
-from sb3_neural_td.acting.buffer import Env, describe_env
 from sb3_neural_td.acting.lockstep import Lockstep
 from sb3_neural_td.acting.normalization import Normalizer, find_normalizer, raw_units, set_for_now, space_parts, wrappers
 from sb3_neural_td.acting.pools import Copies, Pool
 from sb3_neural_td.acting.wrappers import freeze, observation_moments
 from sb3_neural_td.core.options import count
+from sb3_neural_td.data.envs import Env, describe_env
 
 #: An id, a function that makes an env, or an env
 EnvSource: TypeAlias = str | Callable[[], Env] | Env

@@ -11,9 +11,9 @@ from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_neural_td.acting.batches import allocate, put
-from sb3_neural_td.acting.buffer import Env, describe_env
 from sb3_neural_td.acting.seeding import derive
 from sb3_neural_td.acting.wrappers import get_each, set_each
+from sb3_neural_td.data.envs import Env, describe_env
 from sb3_neural_td.encoding.arrays import Tree, as_column, take, tree_map
 
 Info: TypeAlias = Mapping[str, Any]

@@ -9,7 +9,6 @@ from gymnasium import spaces
 
 from sb3_neural_td.acting.agent import Agent
 from sb3_neural_td.acting.batches import Situations, readable
-from sb3_neural_td.acting.buffer import describe_env
 from sb3_neural_td.acting.memory import Memory
 from sb3_neural_td.acting.normalization import find_normalizer
 from sb3_neural_td.acting.opening import EnvSource, check_n_envs, make_env, open_pool, restore_units
@@ -18,6 +17,7 @@ from sb3_neural_td.acting.policies import BatchPolicy
 from sb3_neural_td.acting.pools import Pool, Step, declared_time_limit
 from sb3_neural_td.acting.recorder import Recorder, Recording
 from sb3_neural_td.acting.seeding import derive, seeded
+from sb3_neural_td.data.envs import describe_env
 from sb3_neural_td.encoding.arrays import Tree, check_finite, concatenate
 from sb3_neural_td.encoding.spaces import read
 

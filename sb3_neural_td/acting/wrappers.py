@@ -13,7 +13,7 @@ from gymnasium.wrappers.utils import RunningMeanStd
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_neural_td.acting.buffer import Env
+from sb3_neural_td.data.envs import Env
 
 #: Statistics, and a function that replaces them
 Holder: TypeAlias = tuple[list[RunningMeanStd], Callable[[list[RunningMeanStd]], None]]

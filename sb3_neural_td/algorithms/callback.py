@@ -14,6 +14,10 @@ class NeuralTDCallback(BaseCallback):
     """
     Trains the critic of a ``NeuralTDPolicy`` on each rollout, and fills in the rollout's values and advantages.
 
+    This package's ``PPO`` and ``A2C`` add it themselves. Pass it to ``learn`` if you use a stock class. The critic learns in
+    the env's raw units, and the buffer's values, of shape ``(n_steps, n_envs)``, are in the units that the algorithm sees.
+    Short rollouts gather until the critic has 128 rows to learn from.
+
     Its place among other callbacks does not matter. The critic learns the rewards that reach the rollout buffer, and the
     advantages are real before any ``on_rollout_end``. A bonus that is added to the buffer there is learned as a reward.
     """

@@ -98,6 +98,7 @@ class CriticFeeder:
         if step is None:  # the buffer is being filled by hand
             return rewards
         self.step = None
+        check_finite(step.rewards, "the env's rewards")
         if observations is not self.seen:  # a callback has reset the env
             self._observe(observations)
         before = self.raw
@@ -167,8 +168,8 @@ class CriticFeeder:
 
     def learn(self) -> Rollout:
         """Give the critic the full buffer. Return values, and rewards with bootstraps, in the present reward scale."""
-        self.policy.units.follow(self.model.env)
         rows = self._rows()
+        self.policy.units.follow(self.model.env)
         if not self.expects_bonus:
             self._gather(rows)
         n = len(rows["rewards"])

@@ -93,7 +93,12 @@ class ActorCriticMixin(WithCritic, _ActorCritic):
         return actions, th.zeros_like(values) if self.acts_only else self.state_values(obs), log_prob
 
     def evaluate_actions(self, obs: PyTorchObs, *args: Any, **kwargs: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor | None]:
-        """As in SB3. In training, a stock value network that was kept gives its own values, for its loss."""
+        """
+        As in SB3. In training, a stock value network that was kept for images gives its own values, for its loss.
+
+        :param obs: A batch of n observations as the algorithm sees them, followed by SB3's other arguments
+        :return: Values ``(n, 1)`` in the reward units that the algorithm sees, log-probabilities ``(n,)``, entropies ``(n,)``
+        """
         values, log_prob, entropy = super().evaluate_actions(obs, *args, **kwargs)
         if self.keeps_head and self.training and th.is_grad_enabled():
             return values, log_prob, entropy
@@ -101,7 +106,12 @@ class ActorCriticMixin(WithCritic, _ActorCritic):
         return values if log_prob.requires_grad else _reachable(values), log_prob, entropy
 
     def predict_values(self, obs: PyTorchObs) -> th.Tensor:
-        """V(s), shape (n, 1), for observations and in the reward units that the algorithm sees."""
+        """
+        The critic's V(s).
+
+        :param obs: A batch of n observations as the algorithm sees them, so normalised under ``VecNormalize``
+        :return: Values in the reward units that the algorithm sees, shape ``(n, 1)``
+        """
         if self.acts_only and self.buffer_is_full:
             return th.zeros(len(leaves(obs)[0]), 1, device=leaves(obs)[0].device)
         return _reachable(self.state_values(obs))
@@ -186,7 +196,11 @@ class NeuralTDPolicy(ActorCriticMixin, ActorCriticPolicy):
     """
     ``ActorCriticPolicy`` with a Neural TD critic. With a stock algorithm, pass ``NeuralTDCallback()`` to ``learn``.
 
-    Beside the stock arguments it takes ``critic_kwargs`` and ``critic_type``. Dict observations need no other class.
+    It takes the stock arguments and the two below. Dict observations need no other class. Its methods work in the units
+    that the algorithm sees, and its ``critic`` works in the env's raw units.
+
+    :param critic_kwargs: Options of ``NeuralTDCritic``
+    :param critic_type: "V" learns V(s). "Q" learns Q(s, a), and V is its expectation under the policy.
     """
 
     def __init__(self, observation_space: spaces.Space, *args: object, **kwargs: Any) -> None:

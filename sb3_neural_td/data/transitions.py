@@ -5,13 +5,15 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
-from typing import TypeAlias, cast
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
 from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import RolloutBuffer
 
+from sb3_neural_td.data.envs import Env
 from sb3_neural_td.encoding import arrays
 from sb3_neural_td.encoding.arrays import (
     Array,
@@ -26,6 +28,9 @@ from sb3_neural_td.encoding.arrays import (
     tree_map,
 )
 from sb3_neural_td.storage.files import atomic_write, check_version, reading
+
+if TYPE_CHECKING:
+    from sb3_neural_td.data.rollouts import RolloutTransitions
 
 #: Earlier releases can still read files of transitions, unless they have ``midway`` rows
 FORMAT_VERSION = 2
@@ -46,15 +51,18 @@ class Transitions:
     """
     Rows of (s, a, r, s', a'). Each field takes arrays, tensors or lists; observations may be dicts or tuples of them.
 
-    :param next_observations: The true s', also at the end of an episode
-    :param terminated: The episode ended, so s' has no value. It wins over ``truncated``.
-    :param truncated: A time limit cut the episode, so s' keeps its value
-    :param actions: In the env's units. Only a Q critic needs them.
-    :param next_actions: What the evaluated policy does at s'. Only a Q critic needs them.
+    :param observations: ``(n, ...)`` raw observations, as the env gave them
+    :param rewards: ``(n,)`` in the env's units
+    :param next_observations: ``(n, ...)`` the true s', also at the end of an episode
+    :param terminated: ``(n,)`` flags: the episode ended, so s' has no value. It wins over ``truncated``.
+    :param truncated: ``(n,)`` flags: a time limit cut the episode, so s' keeps its value
+    :param actions: ``(n, ...)`` in the env's units. Only a Q critic needs them.
+    :param next_actions: ``(n, ...)`` what the evaluated policy does at s'. Only a Q critic needs them.
     :param next_probabilities: (n, number of actions) π(· | s'), with which a Q critic backs up the expectation over a'
-    :param successors: The row of the same episode's next step, or -1. By default they are found from the observations,
-        in rows of one env after another or of several envs step by step.
-    :param midway: Rows that do not begin an episode, although the step before them is missing. Choosing rows sets it.
+    :param successors: ``(n,)`` the row of the same episode's next step, or -1. By default they are found from the
+        observations, in rows of one env after another or of several envs step by step.
+    :param midway: ``(n,)`` flags: the row does not begin an episode, although the step before it is missing. Choosing
+        rows sets it.
     """
 
     observations: Tree
@@ -103,7 +111,8 @@ class Transitions:
         """The rows chosen by a slice, a mask or indices. Steps that still come in order stay linked."""
         chosen = np.atleast_1d(np.arange(len(self))[cast(np.ndarray, rows)])
         parts = {
-            field.name: take(getattr(self, field.name), rows if isinstance(rows, slice) else chosen) for field in fields(self)
+            field.name: take(getattr(self, field.name), rows if isinstance(rows, slice) else chosen)
+            for field in fields(Transitions)
         }
         place = np.full(len(self) + 1, -1)
         place[chosen] = np.arange(len(chosen))
@@ -116,7 +125,7 @@ class Transitions:
         return Transitions(**parts)
 
     def next_steps(self) -> np.ndarray:
-        """For each row, the row of the same episode's next step, or -1."""
+        """For each row, the row of the same episode's next step, or -1. The shape is ``(n,)``."""
         links = self.successors
         if links is None:
             links = np.arange(len(self)) + _stride(self.observations, self.next_observations)
@@ -124,7 +133,7 @@ class Transitions:
         return keep_equal(links, self.next_observations, self.observations)
 
     def save(self, path: str | os.PathLike) -> None:
-        """Write an .npz file."""
+        """Write all the fields to one .npz file."""
         stored: dict[str, Array] = {}
 
         def store(array: np.ndarray) -> str:
@@ -132,7 +141,7 @@ class Transitions:
             stored[key] = array
             return key
 
-        layout = {field.name: tree_map(store, getattr(self, field.name)) for field in fields(self)}
+        layout = {field.name: tree_map(store, getattr(self, field.name)) for field in fields(Transitions)}
         if self.midway is None:  # earlier releases do not know the field
             del layout["midway"]
         with atomic_write(path) as file:
@@ -204,6 +213,51 @@ class Transitions:
         }
         return read_table(table, named)
 
+    @staticmethod
+    def from_rollout(
+        env: Env | AutoresetMode,
+        observations: Tree,
+        actions: Tree,
+        rewards: Array,
+        dones: Array,
+        next_observation: Tree,
+        next_done: Array,
+        *,
+        terminated: Array,
+        final_observations: Tree = None,
+    ) -> "RolloutTransitions":
+        """
+        Read the tensors or arrays of a rollout, as CleanRL's ``ppo.py`` stores them. They are copied.
+
+        ``NeuralTDCritic.advantages`` gives the result's advantages in the shape ``(steps, envs)``. A step that only reset
+        its env is no row, and is false in the result's ``kept``, which has that shape too.
+
+        :param env: The env that was stepped, from which only the number of envs and the autoreset mode are read.
+            For an env of another library, pass the ``gymnasium.vector.AutoresetMode`` that it follows.
+        :param observations: ``(steps, envs, ...)``, what each action was chosen from. It may be a dict of such tensors.
+        :param actions: ``(steps, envs, ...)``
+        :param rewards: ``(steps, envs)``, what each step returned
+        :param dones: ``(steps, envs)``, the flag that came with each observation: the step *before* ended an episode
+        :param next_observation: ``(envs, ...)``, the observation that the last step returned
+        :param next_done: ``(envs,)``, whether the last step ended an episode
+        :param terminated: ``(steps, envs)``, the terminations that each step returned. Any other end is a time limit.
+        :param final_observations: Shaped like ``observations``, and read only at the steps that hit a time limit, where it
+            holds the episode's last observation. Gymnasium's default, next-step autoreset, needs none.
+        """
+        from sb3_neural_td.data.rollouts import read_rollout  # it builds on this class
+
+        given = {
+            "observations": observations,
+            "actions": actions,
+            "rewards": rewards,
+            "dones": dones,
+            "next_observation": next_observation,
+            "next_done": next_done,
+            "terminated": terminated,
+            "final_observations": final_observations,
+        }
+        return read_rollout(env, given)
+
     @classmethod
     def from_rollout_buffer(cls, buffer: RolloutBuffer) -> "Transitions":
         """
@@ -269,6 +323,11 @@ def _check_alike(next_observations: Tree, observations: Tree) -> None:
 def has_predecessor(links: np.ndarray) -> np.ndarray:
     """Whether each row is the successor of another."""
     return np.bincount(links[links >= 0], minlength=len(links)) > 0
+
+
+def renumbered(links: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """``links`` to rows, in the numbers that these have among the ``kept`` ones."""
+    return np.where(links < 0, -1, np.cumsum(kept)[links] - 1)
 
 
 def keep_equal(links: np.ndarray, ends: Tree, starts: Tree) -> np.ndarray:
