@@ -38,9 +38,7 @@ def without_averaging(patch):
         Learner, "__init__", lambda self, network, options, seed: build(self, network, replace(options, averaging=0), seed)
     )
     patch.setattr(WideNetwork, "run", run_without)
-    patch.setattr(
-        TorchNetwork, "step", lambda self, problem, rows, beta, _, **named: step(self, problem, rows, beta, 1.0, **named)
-    )
+    patch.setattr(TorchNetwork, "step", lambda self, problem, rows, _, **named: step(self, problem, rows, 1.0, **named))
 
 
 def without_projection(patch):

@@ -19,7 +19,7 @@ SOFT = 2 * np.log(np.exp(3 / 2) + np.exp(2 / 2))
         (LogSumExp(2), SOFT),
         (DoubleQ(), 0.5),
         (DoubleQ(temperature=2), 0.5 + SOFT - 3),
-        (TwinMinimum(np.array([10.0])), 10.5),
+        (TwinMinimum(np.array([10.0])), 11),
     ],
 )
 def test_each_backup(backup, expected):
@@ -28,7 +28,8 @@ def test_each_backup(backup, expected):
 
 def test_targets_stay_within_what_the_rewards_and_bonuses_can_sum_to():
     scores, discounts = np.array([[[1e9], [-1e9], [3.0]]]), np.full(3, 0.5)
-    targets = TwinMinimum(2.0).targets(scores, np.array([3.0, -2.0, 0.0]), discounts, ValueBound(), gamma=0.5)
+    rewards = np.array([3.0, -2.0, 0.0])
+    targets = TwinMinimum(2.0).targets(scores, rewards, discounts, ValueBound(), gamma=0.5, mean_rewards=rewards)
     assert targets == pytest.approx([4 + 0.5 * 8, -1 - 0.5 * 2, 1 + 0.5 * 3])
 
 

@@ -73,7 +73,7 @@ def test_updates_equal_torch_adam_with_the_projection_and_the_average(n_choices,
         inputs = Inputs(np.c_[x, np.ones(200, np.float32)], (6 + choices[:, None]).astype(np.int32))
     problem = Problem.regression(inputs, targets)
     problem.targets[:] = targets
-    bound_fraction = network.learn(problem, np.arange(200), np.inf, horizon=240)
+    bound_fraction = network.learn(problem, np.arange(200), horizon=240)
 
     live, centre = exact(weights), exact(weights).detach()
     average, optimizer = centre.clone(), th.optim.Adam([live], 1e-2)

@@ -178,18 +178,18 @@ def test_mini_batches_never_leave_the_balls(seed, width, depth, adaptive, log_ra
     case, generator = Case(width, n_updates=24, seed=seed), th.Generator().manual_seed(seed)
     layers = [th.tensor(case.w0.T).float()] + [th.randn(width, width, generator=generator) for _ in range(depth - 1)]
     net = TorchNetwork(layers, th.tensor(case.b).float(), 10**log_step, 10**log_radius, batch_size=8, adaptive=adaptive)
-    net.learn(case.problem, case.order, np.inf, horizon=8)
+    net.learn(case.problem, case.order, horizon=8)
     assert_inside(net)
 
 
 @seeded
-@given(seeds, widths, sizes, st.sampled_from([(), (3,)]), st.integers(1, 3), st.sampled_from([np.inf, 3.0]), st.floats(0.1, 5))
-def test_the_kernel_is_the_mini_batch_update_with_one_row(seed, width, d, codes, k, beta, radius):
+@given(seeds, widths, sizes, st.sampled_from([(), (3,)]), st.integers(1, 3), st.floats(0.1, 5))
+def test_the_kernel_is_the_mini_batch_update_with_one_row(seed, width, d, codes, k, radius):
     case = Case(width, d, codes, k, n_updates=12, seed=seed)
     deep = TorchNetwork([th.tensor(case.w0.T).float()], th.tensor(case.b).float(), 0.5, radius, adaptive=False)
     for t in range(case.n_updates):
-        deep.step(case.problem, case.order[t : t + 1], beta, 1 / (t + 2))
-    assert_same_move(case.train(case.wide(radius), beta)[0], deep.balls(deep.average)[0].numpy().T, case.w0)
+        deep.step(case.problem, case.order[t : t + 1], 1 / (t + 2))
+    assert_same_move(case.train(case.wide(radius))[0], deep.balls(deep.average)[0].numpy().T, case.w0)
 
 
 if os.environ.get("NUMBA_BOUNDSCHECK") == "1":

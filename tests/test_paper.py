@@ -129,7 +129,7 @@ def test_the_kernel_meets_value_iteration_on_all_of_taxi(temperature):
     problem.targets[:], problem.live_discounts[:] = r, gamma
     w0, b = table_weights(3000, 200.0)
     net = WideNetwork(th.tensor(w0.T), th.tensor(b), step_size=1.0, radius=1e5, period=3000)
-    net.learn(problem, np.tile(rows, 800), 1 / temperature if temperature else np.inf, horizon=3000)
+    net.run(problem, np.tile(rows, 800), 1 / temperature if temperature else np.inf, rates=np.full(800, 0.5))
     assert net.outputs(inputs, rows) == pytest.approx(table.optimal_q(temperature).ravel(), abs=0.01)
 
 

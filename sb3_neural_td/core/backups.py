@@ -79,15 +79,15 @@ class Backup(ABC):
         discounts: np.ndarray,
         bound: ValueBound,
         gamma: float,
-        mean_rewards: np.ndarray | None = None,
+        mean_rewards: np.ndarray,
     ) -> np.ndarray:
         """
         r + discount × V(s'), within ``bound``. The bound first observes the rewards, with the bonus counted as one.
 
-        :param mean_rewards: Where ``rewards`` are sums over several steps, the mean of each row's steps
+        :param mean_rewards: The mean reward of each row's steps, of which ``rewards`` is the discounted sum
         """
         bonus = discounts * self.bonus(scores)
-        bound.observe((rewards if mean_rewards is None else mean_rewards) + bonus)
+        bound.observe(mean_rewards + bonus)
         return rewards + bonus + discounts * self.q_values(scores).clip(*bound.limits(gamma))
 
 
@@ -149,7 +149,7 @@ class DoubleQ(Backup):
 @dataclass(frozen=True)
 class TwinMinimum(Backup):
     """
-    The lowest of the critics' Q(s', a'), as in TD3 and SAC. Several draws of a' are averaged.
+    The lowest of the critics' Q(s', a'), as in TD3 and SAC.
 
     :param entropy_bonus: -α log π(a' | s') for each row
     """
@@ -157,7 +157,7 @@ class TwinMinimum(Backup):
     entropy_bonus: np.ndarray | float = 0.0
 
     def q_values(self, scores: np.ndarray) -> np.ndarray:
-        return scores.min(0).mean(1)
+        return scores.min(0)[:, 0]
 
     def bonus(self, scores: np.ndarray) -> np.ndarray | float:
         return self.entropy_bonus

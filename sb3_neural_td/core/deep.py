@@ -134,14 +134,14 @@ class DeepNetwork(Network):
             _write_back(weights, array)
         return True
 
-    def learn(self, problem: Problem, order: np.ndarray, beta: float, horizon: float) -> float:
+    def learn(self, problem: Problem, order: np.ndarray, horizon: float) -> float:
         momentum = momentum_for(problem, order)
         # Stale bootstraps would spiral out as momentum does, so where it is off they are renewed for each batch.
         size = self.batch_size * (math.ceil(BLOCK / self.batch_size) if momentum else 1)
         n_bound = 0
         for at in range(0, len(order), size):
             rows = order[at : at + size]
-            n_bound += self._updates(problem.inputs, rows, self.live_targets(problem, rows, beta), momentum, horizon)
+            n_bound += self._updates(problem.inputs, rows, self.live_targets(problem, rows), momentum, horizon)
         return n_bound / math.ceil(len(order) / self.batch_size)
 
     def _updates(self, inputs: Inputs, rows: np.ndarray, targets: np.ndarray, momentum: float, horizon: float) -> int:

@@ -153,7 +153,7 @@ class Learner(nn.Module):
         horizon = self.options.averaging * span
         if problem.maximises:
             return self._learn_double_q(problem, order, horizon)
-        return self.network.learn(problem, order, math.inf, horizon)
+        return self.network.learn(problem, order, horizon)
 
     def _learn_double_q(self, problem: Problem, order: np.ndarray, horizon: float) -> float:
         """
@@ -168,7 +168,7 @@ class Learner(nn.Module):
         for rows in np.array_split(order, max(len(order) // HELD_FOR, 1)):
             scores = network.outputs_with(network.live, problem.inputs, problem.preferred_rows[rows])
             held.targets[rows] = problem.targets[rows] + problem.live_discounts[rows] * scores.clip(*problem.live_limits)
-            bound_fractions.append(network.learn(held, rows, math.inf, horizon))
+            bound_fractions.append(network.learn(held, rows, horizon))
         return fmean(bound_fractions)
 
     def stream_span(self, n_updates: int) -> float:

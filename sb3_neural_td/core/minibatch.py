@@ -121,13 +121,13 @@ class TorchNetwork(Network):
         choices.columns[:, -1] += np.arange(len(rows)) % k
         return self.outputs(choices, np.arange(len(rows))).reshape(-1, k)
 
-    def learn(self, problem: Problem, order: np.ndarray, beta: float, horizon: float) -> float:
+    def learn(self, problem: Problem, order: np.ndarray, horizon: float) -> float:
         self.moments[1].clamp_(min=0)  # a user may have added noise to the state
         self.n_steps.clamp_(min=0)
         batches = np.array_split(order, max(round(len(order) / self.batch_size), 1))
-        return float(np.mean([self.step(problem, rows, beta, len(rows) / (len(rows) + horizon)) for rows in batches]))
+        return float(np.mean([self.step(problem, rows, len(rows) / (len(rows) + horizon)) for rows in batches]))
 
-    def step(self, problem: Problem, rows: np.ndarray, beta: float, rate: float, shares: np.ndarray | None = None) -> bool:
+    def step(self, problem: Problem, rows: np.ndarray, rate: float, shares: np.ndarray | None = None) -> bool:
         """
         One update along the mean of δ∇Q over ``rows``, then the projection and the average.
 
@@ -135,7 +135,7 @@ class TorchNetwork(Network):
         :param shares: The rows' weights in that mean, equal by default
         :return: Whether a ball bound
         """
-        targets = self.live_targets(problem, rows, beta)
+        targets = self.live_targets(problem, rows)
         with th.enable_grad():
             weights = self.live.detach().requires_grad_()
             q = self(self._gather(problem.inputs, rows), weights)

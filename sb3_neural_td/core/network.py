@@ -73,7 +73,7 @@ class Network(nn.Module, ABC):
         """(n, k) ``outputs`` of every row, with its last one-hot input moved on by 0 to k - 1."""
 
     @abstractmethod
-    def learn(self, problem: Problem, order: np.ndarray, beta: float, horizon: float) -> float:
+    def learn(self, problem: Problem, order: np.ndarray, horizon: float) -> float:
         """
         Make one TD update for each row in ``order``, toward the targets that ``Problem`` describes.
 
@@ -90,7 +90,7 @@ class Network(nn.Module, ABC):
         finally:
             self.average = average
 
-    def live_targets(self, problem: Problem, rows: np.ndarray, beta: float) -> np.ndarray:
+    def live_targets(self, problem: Problem, rows: np.ndarray) -> np.ndarray:
         """The rows' whole targets, with the backup of the live weights added where they bootstrap from those."""
         targets = problem.targets[rows]
         bootstraps = np.flatnonzero(problem.live_discounts[rows])
@@ -98,7 +98,7 @@ class Network(nn.Module, ABC):
         if len(live_rows):
             scores = self.outputs_with(self.live, problem.inputs, problem.next_rows[live_rows].ravel())
             scores = scores.clip(*problem.live_limits).reshape(len(live_rows), -1)
-            values = kernel.backups(scores, problem.probabilities[live_rows], beta)
+            values = kernel.backups(scores, problem.probabilities[live_rows], math.inf)
             targets[bootstraps] += problem.live_discounts[live_rows] * values
         return targets
 
@@ -196,12 +196,17 @@ class WideNetwork(Network):
     def choice_outputs(self, inputs: Inputs, k: int) -> np.ndarray:
         return kernel.choice_outputs(self.average.cpu().numpy(), self.signs.cpu().numpy(), inputs.values, inputs.columns, k)
 
-    def learn(self, problem: Problem, order: np.ndarray, beta: float, horizon: float) -> float:
+    def learn(self, problem: Problem, order: np.ndarray, horizon: float) -> float:
         rates = np.full(math.ceil(len(order) / self.period), self.period / (self.period + horizon))
-        return self.run(problem, order, beta, rates)
+        return self.run(problem, order, math.inf, rates)
 
     def run(self, problem: Problem, order: np.ndarray, beta: float, rates: np.ndarray, largest: float = 0.0) -> float:
-        """``learn`` with a rate of averaging for each projection. ``largest`` raises the kernel's bound on |Q|."""
+        """
+        ``learn`` with a rate of averaging for each projection.
+
+        :param beta: That of a soft maximum over the live weights, as in the paper, or inf
+        :param largest: Raises the kernel's bound on |Q|
+        """
         # The kernel runs on the CPU wherever the module is. There, these are the buffers themselves.
         live, initial, average, signs = (tensor.cpu() for tensor in (self.live, self.initial, self.average, self.signs))
         arrays: tuple[np.ndarray, ...] = (live.numpy(), initial.numpy(), average.numpy(), signs.numpy(), *problem.inputs[:2])

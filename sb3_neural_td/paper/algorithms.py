@@ -101,7 +101,7 @@ def population_td(
     for t in range(count("n_updates", n_updates)):
         # Every successor is itself a row, so one pass of the network gives all the expected targets.
         batch.targets = problem.bellman(_finite(net.outputs_with(net.live, batch.inputs, rows)))
-        net.step(batch, rows, math.inf, 1 / (t + 2), shares=problem.distribution)
+        net.step(batch, rows, 1 / (t + 2), shares=problem.distribution)
     return _finite(net.balls(net.average)[0].numpy().T.copy())
 
 
