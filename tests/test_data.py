@@ -180,6 +180,15 @@ def test_rollout_buffer_against_the_log(observation_space, action_space, n_envs,
     assert trained(data, observation_space, action_space).learner.n_updates == 2000
 
 
+def test_squashed_actions_are_scaled_as_the_env_received_them():
+    env = Logged(PLANE, spaces.Box(-2, 10, (1,)))
+    model = A2C("MlpPolicy", env, n_steps=40, use_sde=True, policy_kwargs={"squash_output": True}, seed=0).learn(1)
+    data = Transitions.from_rollout_buffer(model.rollout_buffer, model.policy)
+    np.testing.assert_allclose(data.actions, [entry["actions"] for entry in env.log.values()][:-1], atol=1e-5)
+    with pytest.raises(ValueError, match="Pass the policy too"):
+        Transitions.from_rollout_buffer(model.rollout_buffer)
+
+
 def test_other_buffers_are_refused():
     from sb3_contrib import RecurrentPPO
 

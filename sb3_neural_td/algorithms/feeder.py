@@ -190,7 +190,7 @@ class CriticFeeder:
         units = self.policy.units
         if self.model.env is not None:
             units.follow(self.model.env)
-        seen = Transitions.from_rollout_buffer(buffer)
+        seen = Transitions.from_rollout_buffer(buffer, self.policy)
         data = replace(
             seen,
             observations=units.raw(seen.observations),

@@ -12,8 +12,10 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.policies import BasePolicy
 
 from sb3_neural_td.data.envs import Env
+from sb3_neural_td.data.scaled_actions import rollout_actions
 from sb3_neural_td.encoding import arrays
 from sb3_neural_td.encoding.arrays import (
     Array,
@@ -259,12 +261,15 @@ class Transitions:
         return read_rollout(env, given)
 
     @classmethod
-    def from_rollout_buffer(cls, buffer: RolloutBuffer) -> "Transitions":
+    def from_rollout_buffer(cls, buffer: RolloutBuffer, policy: BasePolicy | None = None) -> "Transitions":
         """
         Read SB3's full ``RolloutBuffer``, before or after ``train``. Rows come step by step, as the buffer was filled.
 
         Every episode end counts as terminated, because SB3 has already added the time-limit bootstrap to that reward.
-        The last step is dropped, because the buffer lacks its s'. Box actions are clipped, as the env received them.
+        The last step is dropped, because the buffer lacks its s'. Box actions are as the env received them.
+
+        :param buffer: The model's ``rollout_buffer``
+        :param policy: The model's ``policy``, which says whether Box actions were clipped or, with ``squash_output``, scaled
         """
         if not isinstance(buffer, RolloutBuffer) or hasattr(buffer, "hidden_states_pi"):
             raise ValueError(
@@ -283,7 +288,7 @@ class Transitions:
         observations = tree_map(time_major, buffer.observations)
         actions = time_major(buffer.actions).reshape(-1, *buffer.action_space.shape or ())
         if isinstance(buffer.action_space, spaces.Box):
-            actions = actions.clip(buffer.action_space.low, buffer.action_space.high)
+            actions = rollout_actions(actions, buffer.action_space, policy)
         n = (steps - 1) * n_envs
         return cls(
             observations=take(observations, np.s_[:n]),
