@@ -62,7 +62,7 @@ class Agent:
     def of(cls, policy: "Policy | Agent") -> "Agent":
         if isinstance(policy, Agent):
             return policy
-        if isinstance(policy, type):
+        if isinstance(policy, type) and hasattr(policy, "predict"):
             raise ValueError(f"policy is the class {policy.__name__}: pass a model that was made with it, or its zip's path")
         check_policy(policy)
         return cls.from_settings(policy, {name: getattr(policy, name, None) for name in SETTINGS})
