@@ -18,8 +18,8 @@ from sb3_neural_td.core.deep import normalised_relu
 from sb3_neural_td.defaults import REPLAY
 from sb3_neural_td.encoding.arrays import Tree
 from sb3_neural_td.encoding.spaces import arrange, count_numbers, is_image, subspaces
-from sb3_neural_td.encoding.standard import as_floats, slide, write_standardised
-from sb3_neural_td.encoding.statistics import CLIP, bulk_moments, robust_moments
+from sb3_neural_td.encoding.standard import as_floats, slide, standardised, write_standardised
+from sb3_neural_td.encoding.statistics import CLIP, FAR_CLIP, bulk_moments, has_far_values, robust_moments
 
 #: The clip of an extractor that has no statistics yet
 NO_CLIP = 1e30
@@ -66,8 +66,8 @@ class StandardFeatures(BaseFeaturesExtractor):
 
     def forward(self, observations: th.Tensor | Mapping[str, th.Tensor]) -> th.Tensor:
         flat = th.cat([part.reshape(part.shape[0], -1) for part in arrange(self._observation_space, observations)], 1)
-        standard = (flat - self.mean) / th.where(self.spread > 0, self.spread, th.inf)
-        return standard.float().clamp(-self.clip, self.clip)
+        standard = standardised(flat, self.mean, self.spread, self.clip)
+        return th.where(self.clip < NO_CLIP / 2, standard, flat.float())
 
     def mark_fresh(self, actor: nn.Module) -> None:
         self.fresh_sum.copy_(_first_sum(actor))
@@ -78,7 +78,10 @@ class StandardFeatures(BaseFeaturesExtractor):
             sample = flatten(self._observation_space, observations).astype(np.float64)
             moments = bulk_moments(sample, robust_moments(sample))
             slide(self.mean, self.spread, moments, REPLAY.slide if self.has_statistics else 1.0)
-            self.clip.fill_(CLIP)
+            if not self.has_statistics:
+                self.clip.fill_(CLIP)
+            if has_far_values(sample):
+                self.clip.fill_(FAR_CLIP)
 
 
 def _first_sum(actor: nn.Module) -> th.Tensor:
@@ -149,7 +152,9 @@ class CompiledActor:
         if not (isinstance(extractor, StandardFeatures) and extractor.has_statistics):
             return np.ascontiguousarray(flat, np.float32)
         features = np.empty(flat.shape, np.float32)
-        write_standardised(features, 0, as_floats(flat), extractor.mean.numpy(), extractor.spread.numpy())
+        write_standardised(
+            features, 0, as_floats(flat), extractor.mean.numpy(), extractor.spread.numpy(), extractor.clip.item()
+        )
         return features
 
     def _weights(self) -> np.ndarray:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -12,15 +13,15 @@ from sb3_neural_td.core.problem import Inputs
 from sb3_neural_td.core.simd import compiled
 from sb3_neural_td.encoding.arrays import Array
 from sb3_neural_td.encoding.encoder import Encoder
-from sb3_neural_td.encoding.statistics import CLIP, Moments, bulk_moments, standardise
+from sb3_neural_td.encoding.statistics import CLIP, FAR_CLIP, Moments, bulk_moments, has_far_values
 
 #: In spreads, the furthest point that a mean slides toward
 FURTHEST_MOVE = 3
 
 
 @compiled
-def write_standardised(out: np.ndarray, at: int, rows: np.ndarray, mean: np.ndarray, spread: np.ndarray) -> None:
-    """``statistics.standardise`` in one pass, into the columns of ``out`` from ``at`` on."""
+def write_standardised(out: np.ndarray, at: int, rows: np.ndarray, mean: np.ndarray, spread: np.ndarray, clip: float) -> None:
+    """``standardised`` for arrays, in one pass, into the columns of ``out`` from ``at`` on."""
     factors = np.zeros(len(spread))
     for i in range(len(spread)):
         factors[i] = 1 / spread[i] if spread[i] > 0 else 0
@@ -28,6 +29,18 @@ def write_standardised(out: np.ndarray, at: int, rows: np.ndarray, mean: np.ndar
         numbers, written = rows[row], out[row, at:]
         for i in range(len(numbers)):
             written[i] = min(max((numbers[i] - mean[i]) * factors[i], -CLIP), CLIP)
+        if clip > CLIP:
+            for i in range(len(numbers)):
+                size = abs((numbers[i] - mean[i]) * factors[i])
+                if size > CLIP:
+                    written[i] *= min(1 + math.log(size / CLIP), clip / CLIP)
+
+
+def standardised(numbers: th.Tensor, mean: th.Tensor, spread: th.Tensor, clip: th.Tensor) -> th.Tensor:
+    """(x - mean) / spread, and 0 for a constant input. Beyond ±``CLIP`` it grows as a logarithm, up to ±``clip``."""
+    z = (numbers - mean) / th.where(spread > 0, spread, th.inf)
+    growth = 1 + (z.abs().clamp(min=CLIP) / CLIP).log()
+    return (z.clamp(-CLIP, CLIP) * growth.minimum(clip.double().clamp(min=CLIP) / CLIP)).float()
 
 
 def slide(mean: th.Tensor, spread: th.Tensor, toward: Moments, share: float) -> None:
@@ -56,6 +69,8 @@ class StandardEncoder(Encoder):
 
     offsets: th.Tensor
     constants: th.Tensor
+    #: ``CLIP``, until the data has shown values beyond it that must be told apart
+    clip: th.Tensor
     can_leave_out = False
 
     def __init__(
@@ -64,11 +79,17 @@ class StandardEncoder(Encoder):
         super().__init__(observation_space, action_space, n_waves, generator)
         self.register_buffer("whitening", th.zeros(0, 0), persistent=False)
         self.register_buffer("tails", th.zeros_like(self.tails), persistent=False)
+        self.register_buffer("clip", th.tensor(CLIP))
         self.constants.fill_(1)
         self.n_waves = len(self.phases)
         #: Where the numbers of the action are among the inputs
         self.action_inputs = slice(self.n_observed + self.n_waves, len(self.mean) + self.n_waves)
         self.has_bounded_actions = isinstance(action_space, spaces.Box) and action_space.is_bounded()
+
+    def _load_from_state_dict(self, state: dict[str, th.Tensor], prefix: str, *args: Any) -> None:
+        if f"{prefix}n_fitted" in state:
+            state.setdefault(f"{prefix}clip", th.tensor(CLIP))  # release 0.3.0 saved none
+        super()._load_from_state_dict(state, prefix, *args)
 
     def forward(self, parts: Sequence[Array], n: int, states: np.ndarray | None = None) -> tuple[Array, Array]:
         xp: ModuleType = th if isinstance(parts[0], th.Tensor) else np
@@ -84,7 +105,7 @@ class StandardEncoder(Encoder):
         constants = self.constants.expand(n, -1)
         if not self.numbers:
             return constants
-        numbers = standardise(self._join(parts, self.numbers, th, "float64"), self.mean, self.spread, xp=th).float()
+        numbers = standardised(self._join(parts, self.numbers, th, "float64"), self.mean, self.spread, self.clip)
         state = numbers[:, : self.n_observed]
         waves = [th.sin(self.unit * state @ self.frequencies + self.phases)] if self.n_waves else []
         return th.cat([state, *waves, numbers[:, self.n_observed :], constants], 1)
@@ -99,7 +120,7 @@ class StandardEncoder(Encoder):
             size = math.prod(self.spaces[i].shape or ())
             rows = as_floats(parts[i].reshape(n, size))
             at = first if i < self.n_parts else self.action_inputs.start
-            write_standardised(values, at, rows, mean[first : first + size], spread[first : first + size])
+            write_standardised(values, at, rows, mean[first : first + size], spread[first : first + size], self.clip.item())
             first += size
         if self.n_waves:
             angles = values[:, : self.n_observed] @ (self.unit * self.frequencies.cpu().numpy()) + self.phases.cpu().numpy()
@@ -127,12 +148,17 @@ class StandardEncoder(Encoder):
     def fit(self, parts: list[np.ndarray], relevant: np.ndarray | None = None) -> None:
         """Take the scales from these rows. Every input is read."""
         self.n_fitted.fill_(len(parts[0]))
+        self.clip.fill_(CLIP)
         self.slide(parts, 1.0)
 
     def slide(self, parts: list[np.ndarray], share: float) -> None:
         """Move the scales a share of the way to those of these rows."""
-        if self.numbers:
-            slide(self.mean, self.spread, self._sample(parts)[1], share)
+        if not self.numbers:
+            return
+        sample, moments = self._sample(parts)
+        slide(self.mean, self.spread, moments, share)
+        if has_far_values(sample[:, : self.n_observed]):
+            self.clip.fill_(FAR_CLIP)
 
 
 def as_floats(rows: np.ndarray) -> np.ndarray:

@@ -22,6 +22,8 @@ ROUNDING = 1e-12
 BLOCK = 2**18
 #: Standardised inputs are cut here
 CLIP = 10.0
+#: Where rare values beyond that must be told apart, they grow as a logarithm instead, and are cut here
+FAR_CLIP = 100.0
 #: Added to the correlation matrix, so that whitening does not blow up directions that hold only noise
 RIDGE = 0.03
 #: Moments have drifted once they have changed by so many spreads in root mean square, or in any one input
@@ -93,6 +95,13 @@ def bulk_moments(sample: np.ndarray, moments: Moments) -> Moments:
     """``moments``, but where tails are heavy those of the bulk, so that ``standardise`` resolves it and cuts the tails."""
     heavy, bulk = _find_heavy(sample)
     return Moments(np.where(heavy, bulk.mean, moments.mean), np.where(heavy, bulk.spread, moments.spread))
+
+
+def has_far_values(sample: np.ndarray) -> bool:
+    """Whether an input has heavy tails, and under ``bulk_moments`` a cut at ±``CLIP`` would make different values alike."""
+    heavy, bulk = _find_heavy(sample)
+    z = (sample[:, heavy] - bulk.mean[heavy]) / bulk.spread[heavy]
+    return any(len(np.unique(side[side > CLIP])) > 1 for side in (*z.T, *-z.T))
 
 
 def heavy_tails(sample: np.ndarray) -> Tails:
