@@ -17,6 +17,7 @@ parser.add_argument("--learning-starts", type=int, default=200)
 parser.add_argument("--learning-rate", type=float, default=1e-3)
 parser.add_argument("--batch-size", type=int, default=128)
 parser.add_argument("--policy-frequency", type=int, default=2)
+parser.add_argument("--n-steps", type=int, default=1, help="3 learns faster where the agent can fall or crash")
 parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
 
@@ -49,7 +50,7 @@ log_alpha = th.zeros((), requires_grad=True)
 target_entropy = -env.action_space.shape[0] / 2
 optimizer = th.optim.Adam([*actor.parameters(), log_alpha], args.learning_rate)
 buffer = ReplayBuffer(args.total_timesteps, env.observation_space, env.action_space, "cpu")
-trainer = ReplayTrainer(env.observation_space, env.action_space, gamma=0.99, seed=args.seed)
+trainer = ReplayTrainer(env.observation_space, env.action_space, gamma=0.99, seed=args.seed, n_steps=args.n_steps)
 
 
 def next_actions(next_observations: th.Tensor) -> tuple[th.Tensor, th.Tensor]:

@@ -79,6 +79,9 @@ class NeuralTDCritic(nn.Module):
         ``max_updates``, ``updates_per_step`` and the others on the manual's page of options
     """
 
+    #: Whether it was built with an ``updates_per_step``, which a ``ReplayTrainer`` then keeps to on noisy rewards too
+    is_work_given = False
+
     def __init__(
         self,
         observation_space: spaces.Space,
@@ -105,6 +108,8 @@ class NeuralTDCritic(nn.Module):
         seed = int(np.random.default_rng().integers(2**63)) if seed is None else checked("seed", seed)
         observed = subspaces(self.observation_space)
         self.options = resolve(options, traits_of(count_numbers(observed), any(map(is_image, observed))), use)
+
+        self.is_work_given = options.get("updates_per_step") is not None
 
         generator = th.Generator().manual_seed(seed)
         encoder_class = StandardEncoder if self.options.network == "deep" else Encoder

@@ -14,6 +14,7 @@ from sb3_neural_td.core.backups import Backup, DoubleQ, TwinMinimum
 from sb3_neural_td.core.learner import Report
 from sb3_neural_td.core.options import checked, count
 from sb3_neural_td.critic import NeuralTDCritic
+from sb3_neural_td.data.scaled_actions import FEWEST_TELLING, is_marked_scaled, refuse_scaled, unscale
 from sb3_neural_td.data.transitions import Transitions
 from sb3_neural_td.defaults import DQN_CRITICS, Use
 from sb3_neural_td.encoding.arrays import Tree, as_column, leaves, n_rows, tree_map
@@ -38,13 +39,15 @@ class ReplayTrainer:
     :param gamma: The discount
     :param seed: Seeds the weights and the choice of rows
     :param n_critics: By default two, or one for Discrete actions on the torch network, which images use
-    :param n_steps: The steps of real rewards in a target. By default the data decides, between 1 and 3.
+    :param n_steps: The steps of real rewards in a target. By default it is 1 under a policy or a temperature, and
+        otherwise up to 3 greedy steps. Given steps follow the logged actions, and pull Q toward the value of their policy.
     :param temperature: If given, ``update`` without a policy is soft Q-learning at this temperature, in reward units
-    :param critic_kwargs: Options of :class:`NeuralTDCritic`, such as ``width`` and ``updates_per_step``
+    :param critic_kwargs: Options of :class:`NeuralTDCritic`, such as ``width`` and ``updates_per_step``. ``td_lambda``,
+        ``window``, ``tolerance``, ``max_updates`` and ``radius_growth`` have no effect on training from a buffer.
     """
 
-    #: Whether to do less work on noisy targets. It is false if ``updates_per_step`` was given.
-    spares_noise = True
+    #: The ``id`` of the latest SB3 buffer whose actions were found to be in the env's units
+    _raw_buffer: int | None = None
 
     def __init__(
         self,
@@ -72,7 +75,6 @@ class ReplayTrainer:
         if n_critics is None:
             n_critics = DQN_CRITICS[first.options.network] if use == "dqn" else 2
         self._hold([first, *map(make, range(1, count("n_critics", n_critics)))], n_steps, temperature)
-        self.spares_noise = critic_kwargs.get("updates_per_step") is None
 
     @classmethod
     def of(
@@ -101,7 +103,7 @@ class ReplayTrainer:
     @property
     def trace_length(self) -> float:
         """How many steps of real rewards a target holds at present, on average. The end of an episode cuts it short."""
-        return self.n_steps or self.schedule.chosen_length
+        return self.n_steps or self.schedule.length
 
     def update(self, buffer: Buffer, policy: NextActions | None = None, n_new: int = 1) -> Report | None:
         """
@@ -120,19 +122,32 @@ class ReplayTrainer:
             raise ValueError(f"policy must be a function of next observations, got {policy!r}. Give a count as n_new=.")
         if policy is None and not isinstance(critic.action_space, spaces.Discrete):
             raise ValueError(f"Only Discrete actions can be backed up without a policy, got {critic.action_space}")
+        env_actions = self._action_reader(buffer)
 
         def parts(batch: Batch) -> list[np.ndarray]:
-            return self._checked_parts(batch.observations, batch.actions, "A sample of the buffer's ")
+            return self._checked_parts(batch.observations, env_actions(batch.actions), "A sample of the buffer's ")
 
         gamma = checked("gamma", critic.gamma)
         if policy is None:
             task = self.greedy_task(parts, gamma, self.n_steps, self.temperature)
         else:
-            # Where a logged action differs from a Discrete policy's, the rest of the trace says nothing of that policy.
-            n_steps = self.n_steps or (None if isinstance(critic.action_space, spaces.Box) else 1)
+            # Where a logged action differs from the policy's, the rest of the trace says nothing of that policy.
+            n_steps = self.n_steps or 1
             task = Task(parts, lambda observations: self._score_policy(observations, policy), gamma, n_steps)
-        task = dataclasses.replace(task, spares_noise=self.spares_noise)
+        task = dataclasses.replace(task, spares_noise=not critic.is_work_given)
         return self.schedule.train(_rows_of(buffer), task, count("n_new", n_new))
+
+    def _action_reader(self, buffer: Buffer) -> Callable[[np.ndarray], np.ndarray]:
+        """What turns a buffer's actions into the critics' units."""
+        space = self._critics[0].action_space
+        if not isinstance(buffer, ReplayBuffer) or not isinstance(space, spaces.Box):
+            return np.asarray
+        if is_marked_scaled(buffer) and space.is_bounded():
+            return lambda actions: unscale(actions, space)
+        if id(buffer) != self._raw_buffer and buffer.size() >= FEWEST_TELLING:
+            refuse_scaled(buffer, space)
+            self._raw_buffer = id(buffer)
+        return np.asarray
 
     def regress(self, observations: Tree, actions: object, targets: object) -> Report:
         """

@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import gymnasium as gym
 import numpy as np
@@ -16,7 +17,7 @@ from stable_baselines3.common.utils import polyak_update
 from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks.tabular import Table
-from sb3_neural_td import DDPG, DQN, SAC, TD3, collect
+from sb3_neural_td import DDPG, DQN, SAC, TD3, NeuralTDCritic, ReplayTrainer, collect
 from sb3_neural_td.algorithms.actors import CompiledActor
 from tests.envs import one_step
 from tests.toys import UNIT, guess, same, steady
@@ -306,3 +307,53 @@ def test_a_dqn_can_be_traced():
     model, obs = DQN("MlpPolicy", guess(action_space=THREE), **small()).learn(200), th.linspace(80, 120, 9)[:, None]
     expected = model.critic.action_values(obs)
     assert th.jit.trace(model.q_net, obs[:2])(obs).numpy() == pytest.approx(expected, abs=1e-4) and np.ptp(expected) > 1
+
+
+@pytest.mark.learning
+def test_values_travel_as_fast_where_many_envs_share_their_work():
+    env = steady(256, observation_space=spaces.Discrete(1), action_space=TWO)
+    model = DQN("MlpPolicy", env, buffer_size=10_000, train_freq=1, seed=0, policy_kwargs={"critic_kwargs": {"width": 64}})
+    assert model.learn(30_000).critic.action_values(0).max() == pytest.approx(100, rel=0.1)
+
+
+def test_the_critic_is_called_as_stocks_is_and_is_otherwise_the_first_one():
+    env = VecNormalize(guess(action_space=spaces.Box(-2, 3, (1,)), scale=100))
+    model = SAC("MlpPolicy", env, **small()).learn(150)
+    raw, actions = np.float32([[90], [100], [110]]), np.float32([[-2], [0], [3]])
+    inputs = th.as_tensor(env.normalize_obs(raw)), th.as_tensor(model.policy.scale_action(actions))
+    expected = np.stack([env.normalize_reward(critic.predict(raw, actions))[:, None] for critic in model.policy.critics])
+    copies = [copy.deepcopy(model.critic), pickle.loads(pickle.dumps(model.critic))]
+    for critic in (model.critic, model.critic_target, model.policy.critic, *copies):
+        np.testing.assert_allclose(th.stack(critic(*inputs)), expected, atol=1e-4)
+        np.testing.assert_allclose(critic.q1_forward(*inputs), expected[0], atol=1e-4)
+        assert isinstance(critic, NeuralTDCritic) and same(critic.state_dict(), model.policy.critics[0].state_dict())
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize(("low", "high"), [(-2, 6), (-1, 1)])
+def test_a_trainer_reads_sacs_scaled_actions_in_its_own_space(low, high):
+    model = SAC("MlpPolicy", guess(action_space=spaces.Box(-2, 6, (1,))), **small()).learn(100)
+    model.replay_buffer.rewards[:] = model.replay_buffer.actions[..., 0]
+    trainer = ReplayTrainer(model.observation_space, spaces.Box(low, high, (1,)), gamma=0, seed=0, width=32)
+    trainer.update(model.replay_buffer, th.zeros_like, n_new=200)
+    np.testing.assert_allclose(trainer.q_values([[100.0]], th.tensor([[low + 0.75 * (high - low)]])), 0.5, atol=0.1)
+
+
+def test_traces_are_long_where_episodes_terminate_but_not_in_training_by_hand():
+    assert TD3("MlpPolicy", steady(), **small()).learn(120).trainer.trace_length == 1
+    model = TD3("MlpPolicy", guess(), **small()).learn(120)
+    assert model.trainer.trace_length == 3
+    model.train(gradient_steps=8)
+    assert model.trainer.trace_length == 1
+
+
+def test_the_default_actor_tells_far_inputs_apart_if_the_data_has_them():
+    model = TD3("MlpPolicy", guess(), **small())
+    extractor, far = model.actor.features_extractor, np.float32([[100], [200]])
+    usual = np.linspace(-1, 1, 100)[:, None]
+    extractor.follow(usual, model.actor)
+    assert extractor(th.as_tensor(far)).ravel().tolist() == [10, 10]
+    extractor.follow(np.r_[usual, far], model.actor)
+    expected = 10 * (1 + np.log((far - extractor.mean.item()) / extractor.spread.item() / 10))
+    np.testing.assert_allclose(extractor(th.as_tensor(far)), expected, rtol=1e-5)
+    np.testing.assert_allclose(CompiledActor.of(model.actor).features(far), expected, rtol=1e-5)

@@ -79,20 +79,44 @@ def test_recent_rows_are_drawn_more_often_and_a_fraction_mixes_lengths():
     assert batch.rewards.mean() == pytest.approx(1.25, abs=0.02)
 
 
-def chain(n=600, ending="terminated"):
+def chain(n=600):
     """Three steps through -1, 0 and 1, each paying its action, which is uniform in [-1, 1]."""
     x, actions = np.float32(np.arange(n) % 3 - 1)[:, None], np.random.default_rng(0).uniform(-1, 1, (n, 1))
     columns = {"observations": x, "actions": actions, "rewards": actions, "next_observations": x + 1}
-    return columns | {"terminated": np.zeros(n)} | {ending: x[:, 0] == 1}
+    return columns | {"terminated": x[:, 0] == 1}
 
 
-@pytest.mark.parametrize(
-    ("ending", "given", "length"), [("terminated", None, 3), ("truncated", None, 1), ("terminated", 2, 2)]
-)
-def test_terminations_decide_the_trace_unless_it_is_given(ending, given, length):
+@pytest.mark.learning
+@pytest.mark.parametrize(("given", "length", "value"), [(None, 1, 0.9 + 0.81), (3, 3, 0)])
+def test_another_policys_rows_give_this_policys_values_unless_a_trace_is_given(given, length, value):
     trainer = small(action_space=LINE, n_steps=given)
-    trainer.update(chain(ending=ending), th.zeros_like)
+    trainer.update(chain(), th.ones_like, n_new=400)
     assert trainer.trace_length == length
+    np.testing.assert_allclose(trainer.q_values([[-1.0]], th.zeros(1, 1)), value, atol=0.2)
+
+
+def torque_buffer(largest):
+    """One-step episodes that pay the stored action. The space is twice as wide as [-1, 1]."""
+    buffer = ReplayBuffer(100, LINE, spaces.Box(-2, 2, (1,)))
+    for action in np.linspace(-largest, largest, 100):
+        buffer.add(np.zeros(1), np.zeros(1), np.array(action), np.array(action), np.ones(1), [{}])
+    return buffer
+
+
+def test_a_buffer_that_stock_sac_seems_to_have_filled_is_refused():
+    buffer = torque_buffer(largest=1)
+    with pytest.raises(ValueError, match="seem to be scaled"):
+        small(action_space=buffer.action_space).update(buffer, th.zeros_like)
+    assert small(action_space=LINE).update(buffer, th.zeros_like).n_updates
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize("largest", [0.5, 2])
+def test_actions_in_a_buffer_of_ones_own_are_raw(largest):
+    buffer = torque_buffer(largest)
+    trainer = small(action_space=buffer.action_space)
+    trainer.update(buffer, th.zeros_like, n_new=200)
+    np.testing.assert_allclose(trainer.q_values([[0.0]], th.full((1, 1), 0.4)), 0.4, atol=0.1)
 
 
 @pytest.mark.learning
@@ -158,11 +182,11 @@ def test_one_glitch_in_the_buffer_does_no_harm(spoiled):
 
 
 @pytest.mark.learning
-def test_a_rare_large_reward_that_recurs_is_valued_at_its_mean():
-    arrays, trainer = bandit(1000), small(updates_per_step=512)
+def test_a_rare_large_reward_that_comes_twice_is_valued_at_its_mean():
+    arrays, trainer = bandit(400), small(updates_per_step=512)
     arrays["observations"][:] = 0
-    arrays["rewards"] = np.where(np.arange(1000) % 200 == 0, 1000, -0.01)
-    arrays["actions"] = np.arange(1000) % 2
+    arrays["rewards"] = np.where(np.arange(400) % 200 == 0, 1000, -0.01)
+    arrays["actions"] = np.arange(400) % 2
     trainer.update(arrays, n_new=1000)
     np.testing.assert_allclose(trainer.action_values([0.0])[0], [10, 0], atol=2)
 
@@ -225,7 +249,7 @@ def test_misuse_is_named():
 
 @pytest.mark.parametrize(("noise", "options", "share"), [(0, {}, 1), (3, {}, 1 / 32), (3, {"updates_per_step": 128}, 1)])
 def test_noisy_targets_get_less_work_unless_it_is_given(noise, options, share):
-    arrays, trainer = bandit(), small(**options)
+    arrays, trainer = bandit(), ReplayTrainer.of(small(**options).critics)
     arrays["rewards"] += noise * np.random.default_rng(1).normal(size=2000)
     for n in range(104, 2001, 8):
         trainer.update({name: column[:n] for name, column in arrays.items()}, n_new=8)
@@ -247,3 +271,32 @@ def test_a_failing_sensor_a_clock_and_a_rare_flag_are_all_read():
     for is_on in (0, 1):
         values = trainer.action_values(np.c_[GRID, np.full(50, 1e9 + 3900), np.full(50, is_on)])
         assert np.abs(values - GRID * [0, 1] - 2 * is_on).mean() < 0.25
+
+
+def far_bandit():
+    """In 4% of the rows x is 100 or 200, where action 1 pays +1 or -1."""
+    arrays = bandit()
+    arrays["observations"][::50] = 100
+    arrays["observations"][1::50] = 200
+    x = arrays["observations"][:, 0]
+    return arrays | {"rewards": arrays["actions"] * (1.0 * (x == 100) - (x == 200))}
+
+
+@pytest.mark.learning
+def test_rare_inputs_far_beyond_the_usual_ones_are_told_apart():
+    trainer, far = small(), np.float32([[100], [200]])
+    trainer.update(far_bandit(), n_new=600)
+    np.testing.assert_allclose(trainer.action_values(far), [[0, 1], [0, -1]], atol=0.2)
+    np.testing.assert_allclose(
+        trainer.critics[0](th.as_tensor(far), th.ones(2).long()), trainer.action_values(far)[:, 1], atol=1e-3
+    )
+
+
+def test_a_state_without_a_clip_cuts_its_inputs_as_it_did_when_it_was_saved():
+    trainer = small()
+    trainer.update(far_bandit(), n_new=50)
+    usual = trainer.action_values(GRID)
+    state = trainer.critics.state_dict()
+    trainer.critics.load_state_dict({name: entry for name, entry in state.items() if not name.endswith("clip")})
+    np.testing.assert_array_equal(trainer.action_values(GRID), usual)
+    np.testing.assert_array_equal(trainer.action_values([100.0]), trainer.action_values([200.0]))

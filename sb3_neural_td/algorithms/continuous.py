@@ -1,8 +1,10 @@
 """SAC, TD3 and DDPG: SB3's actors on Neural TD critics."""
 
 import copy
+import io
 import math
 from abc import abstractmethod
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -30,6 +32,7 @@ from sb3_neural_td.algorithms.continuous_policies import (
 from sb3_neural_td.algorithms.off_policy import OffPolicyMixin
 from sb3_neural_td.algorithms.squashing import SquashedDraw, saturation_loss
 from sb3_neural_td.core.backups import Backup
+from sb3_neural_td.data.scaled_actions import mark_scaled
 from sb3_neural_td.defaults import ACTOR, REPLAY, STEPS_PER_GRADIENT_STEP
 from sb3_neural_td.encoding.arrays import Tree
 from sb3_neural_td.training.replay import Task
@@ -107,6 +110,12 @@ class ContinuousMixin(OffPolicyMixin):
                 if self._is_silent_on(name, stock_default):
                     setattr(self, name, ours)
         super()._setup_model()
+        mark_scaled(self.replay_buffer)
+
+    def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
+        """As in SB3."""
+        super().load_replay_buffer(path, truncate_last_traj)
+        mark_scaled(self.replay_buffer)
 
     def _compiled_actor(self) -> CompiledActor | None:
         if self._compiled is None or not self._compiled.is_current(self.actor):
@@ -202,14 +211,14 @@ class ContinuousMixin(OffPolicyMixin):
         """
         rows = self._rows()
         schedule = self.trainer.schedule
-        n_new = self._count_new_steps(gradient_steps)
+        work = self._plan_work(gradient_steps)
         pace = schedule.pace(rows)
         n_checks = schedule.n_checks
-        self._train_critics(rows, n_new)
+        self._train_critics(rows, work)
         if schedule.n_checks > n_checks and pace == 1:
             self._follow_inputs(rows)
         self._update_learning_rate(self._optimizers())
-        n_actor_steps = self._count_actor_steps(gradient_steps, n_new, pace)
+        n_actor_steps = self._count_actor_steps(gradient_steps, work.n_steps, pace)
         if n_actor_steps:
             rng = schedule.actor_rng()
             compiled = self._compiled_actor()

@@ -10,7 +10,9 @@ from stable_baselines3.td3 import policies as td3
 
 from sb3_neural_td.algorithms.actors import StandardFeatures
 from sb3_neural_td.algorithms.adam import fuse
+from sb3_neural_td.algorithms.critic_view import CriticView
 from sb3_neural_td.algorithms.off_policy import ReplayPolicy
+from sb3_neural_td.critic import NeuralTDCritic
 from sb3_neural_td.defaults import Use
 
 
@@ -32,12 +34,23 @@ class ActorMixin(ReplayPolicy):
             self.actor.features_extractor.mark_fresh(self.actor)
         self.build_critics()
 
+    @property
+    def critic(self) -> NeuralTDCritic:  # type: ignore[override]
+        """The first critic. Calling it is as in SB3, and gives a tuple with the ``q_values`` of each critic."""
+        held = th.nn.Module.__getattr__(self, "critic")
+        if not isinstance(held, NeuralTDCritic):
+            return held  # type: ignore[return-value]  # SB3's own, while it builds the policy
+        view = vars(self).get("_view")
+        if view is None or view.viewed is not held:
+            view = vars(self)["_view"] = CriticView(self)
+        return view
+
     def _plan_critics(self) -> tuple[Use, int | None]:
         return "sac" if isinstance(self, sac.SACPolicy) else "td3", self.critic_kwargs["n_critics"]
 
     def q_values(self, obs: PyTorchObs, actions: th.Tensor, n_critics: int | None = None) -> th.Tensor:
         """
-        Q(s, a) according to each critic, differentiable in both inputs. It replaces stock's ``critic(obs, actions)``.
+        Q(s, a) according to each critic, differentiable in both inputs.
 
         :param obs: A batch of n observations as the actor sees them: normalised under ``VecNormalize``
         :param actions: Shape (n, action size), scaled to [-1, 1]

@@ -175,6 +175,6 @@ class DQN(OffPolicyMixin, sb3.DQN):
         :param gradient_steps: If there were no such steps, as when you call this by hand, do the work of this many
         :param batch_size: Not used
         """
-        self._train_critics(self._rows(), self._count_new_steps(gradient_steps))
+        self._train_critics(self._rows(), self._plan_work(gradient_steps))
         self._n_updates += gradient_steps
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")

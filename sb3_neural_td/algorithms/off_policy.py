@@ -6,7 +6,7 @@ import os
 from abc import abstractmethod
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch as th
@@ -28,6 +28,13 @@ from sb3_neural_td.training.replay import Task
 from sb3_neural_td.training.replay_rows import Batch, ReplayRows, buffer_rows
 
 SelfOffPolicy = TypeVar("SelfOffPolicy", bound="OffPolicyMixin")
+
+
+class Work(NamedTuple):
+    """A call of ``train`` does the work of ``n_steps`` env steps, and ``n_new`` were taken since the last call."""
+
+    n_steps: float
+    n_new: int
 
 
 class ReplayPolicy(WithCritic):
@@ -54,12 +61,12 @@ class ReplayPolicy(WithCritic):
 
     @property
     def critics(self) -> list[NeuralTDCritic]:
-        """All the Q critics, beginning with ``critic``. Each works in the env's raw units."""
-        return [self.critic, *self.twins]
+        """All the Q critics. Each works in the env's raw units."""
+        return [self._modules["critic"], *self.twins]  # type: ignore[list-item]
 
     def observed(self, observations: Tree) -> list[np.ndarray]:
         """The arrays that the critics read, from a batch of raw observations."""
-        return arrange(self.critic.observation_space, observations)
+        return arrange(self.critics[0].observation_space, observations)
 
     def refuse_own(self, method: str, stock: type) -> None:
         """Raise if the user's class has its own way to make a network that the critics replace."""
@@ -174,17 +181,18 @@ class OffPolicyMixin(NeuralTDAlgorithm, OffPolicyAlgorithm):
     def _is_work_given(self) -> bool:
         return self.policy.critic_options.get("updates_per_step") is not None
 
-    def _count_new_steps(self, gradient_steps: int) -> float:
-        """The env steps that this ``train`` does the work for. Called by hand, it does that of ``gradient_steps``."""
+    def _plan_work(self, gradient_steps: int) -> Work:
+        """Called by hand, ``train`` does the work of ``gradient_steps`` env steps."""
         since = self._trained_at if self._trained_at <= self.num_timesteps else 0
         self._trained_at = self.num_timesteps
         n_new = self.num_timesteps - max(since, self.learning_starts)
         if n_new <= 0:
-            return gradient_steps
+            return Work(gradient_steps, n_new=0)
         if self._is_work_given():
-            return n_new
+            return Work(n_new, n_new)
         envs_sharing = min(self.n_envs, REPLAY.most_envs_sharing)
-        return min(n_new, max(n_new / envs_sharing, gradient_steps * self.steps_per_gradient_step))
+        paid_for = max(n_new / envs_sharing, gradient_steps * self.steps_per_gradient_step)
+        return Work(min(n_new, paid_for), n_new)
 
     def _rows(self) -> ReplayRows:
         assert self.replay_buffer is not None
@@ -193,13 +201,17 @@ class OffPolicyMixin(NeuralTDAlgorithm, OffPolicyAlgorithm):
             raise ValueError("The replay buffer is empty, so there is nothing to train on")
         return rows
 
-    def _train_critics(self, rows: ReplayRows, n_steps: float) -> None:
+    def _train_critics(self, rows: ReplayRows, work: Work) -> None:
         self.policy.units.follow(self.env)
         self._share_gamma()
         schedule = self.trainer.schedule
         task = replace(self._task(), largest_reward=self._largest_reward(), spares_noise=not self._is_work_given())
-        report = schedule.train(rows, task, n_steps)
+        if work.n_new:
+            task = replace(task, env_share=work.n_steps / work.n_new)
+        elif task.n_steps is None and task.follows is None:
+            task = replace(task, n_steps=1)  # the rows may be another policy's, and a longer trace would give its values
+        report = schedule.train(rows, task, work.n_steps)
         if report is not None:
             log_report(self.logger, report, self.critic.n_updates)
             self.logger.record("critic/work_share", schedule.noise.work_share)
-            self.logger.record("critic/n_steps", schedule.trace(task).length)
+            self.logger.record("critic/n_steps", schedule.length)

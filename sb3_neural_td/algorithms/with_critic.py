@@ -107,7 +107,7 @@ class WithCritic(BasePolicy):
             critic.load_state_dict({key.removeprefix(name): entry for key, entry in state.items() if key.startswith(name)})
         kept = self.critics[: len(critics)]
         for old, new in zip(kept, critics, strict=False):
-            old.__dict__ = new.__dict__
+            vars(old).update(vars(new))
         if len(critics) != len(self.critics):
             self.twins = th.nn.ModuleList([*kept[1:], *critics[len(kept) :]])
 

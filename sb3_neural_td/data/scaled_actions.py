@@ -2,12 +2,23 @@
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 
 #: So many raw numbers hardly ever lie within ±1 by chance. Fewer say nothing about their units.
 FEWEST_TELLING = 32
 #: Scaled actions pass this on both sides, because SB3's off-policy algorithms begin with uniform ones
 NEAR_BOUND = 0.9
+#: The attribute by which the buffers of our SAC, TD3 and DDPG do say so. It is pickled with them.
+MARK = "holds_scaled_actions"
+
+
+def mark_scaled(buffer: ReplayBuffer | None) -> None:
+    setattr(buffer, MARK, True)
+
+
+def is_marked_scaled(buffer: object) -> bool:
+    return getattr(buffer, MARK, False)
 
 
 def unscale(actions: np.ndarray, space: spaces.Box) -> np.ndarray:
@@ -26,6 +37,15 @@ def may_be_scaled(actions: np.ndarray, space: spaces.Box) -> bool:
 def seem_scaled(actions: np.ndarray, space: spaces.Box) -> bool:
     """``may_be_scaled``, and they fill [-1, 1] too."""
     return may_be_scaled(actions, space) and bool(actions.min() < -NEAR_BOUND and actions.max() > NEAR_BOUND)
+
+
+def refuse_scaled(buffer: ReplayBuffer, space: spaces.Box) -> None:
+    """Raise if a buffer that is to be read in the space's units seems to have been filled by stock SAC, TD3 or DDPG."""
+    if seem_scaled(buffer.actions[: buffer.size()].reshape(-1, *space.shape), space):
+        raise ValueError(
+            f"The buffer's actions fill [-1, 1] and not {space}, so they seem to be scaled, as SB3's SAC and TD3 store them. "
+            "Give the trainer a Box from -1 to 1 as its action space, or pass the rows as Transitions in the env's units."
+        )
 
 
 def rollout_actions(actions: np.ndarray, space: spaces.Box, policy: BasePolicy | None) -> np.ndarray:

@@ -25,9 +25,9 @@ SMALLEST_BLOCK = 256
 CHECK_BLOCKS = 8
 #: At most one row in so many of a block is there because it is new
 UNSEEN_SHARE = 16
-#: A reward is a glitch if it is so many times larger than all but so many of those stored
+#: A reward is a glitch if it is so many times larger than every other one stored, and there are at least so many others
 GLITCH_FACTOR = 100
-GLITCH_COUNT = 2
+FEWEST_OTHERS = 2
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Task:
     :param largest_reward: Each step's reward is cut to ± this
     :param follows: As for ``Trace``. It makes a trace of any length right, whoever made the data.
     :param spares_noise: Do less than ``updates_per_step`` while the deep network is learning noise by heart
+    :param env_share: The share of the env's steps for which work is done. It is below 1 where many envs share their work.
     """
 
     parts: Callable[[Batch], list[np.ndarray]]
@@ -50,6 +51,7 @@ class Task:
     largest_reward: float = np.inf
     follows: Follows | None = None
     spares_noise: bool = False
+    env_share: float = 1.0
 
 
 class Replay:
@@ -71,6 +73,8 @@ class Replay:
         self.checked_at = 0
         self.n_checks = 0
         self.chosen_length = 1.0
+        #: That of the latest task's traces
+        self.length = 1.0
         self.glitch = np.inf
         self.novelty_weight = 0.0
         self.n_actor_draws = 0
@@ -109,6 +113,7 @@ class Replay:
             self._train_block(rows, task)
             owed -= self.block
         self.owed = owed
+        self.length = self.trace(task).length
         return self.report
 
     def regress(self, parts: list[np.ndarray], targets: np.ndarray) -> Report:
@@ -116,7 +121,7 @@ class Replay:
         if self._is_check_due():
             self._plan_check()
             self._follow(parts, targets, len(targets))
-        return self._measure_and_regress(parts, targets)
+        return self._measure_and_regress(parts, targets, env_share=1.0)
 
     def _train_block(self, rows: ReplayRows, task: Task) -> None:
         rng = self.learner.rng()
@@ -135,9 +140,9 @@ class Replay:
             scale = max(self.learner.units.scale, rms(batch.mean_rewards))
             self.noise.observe(errors[:n_unseen] / scale, errors[n_unseen:] / scale, batch.mean_rewards / scale)
         if checks:
-            self.report = self._measure_and_regress(parts, targets)
+            self.report = self._measure_and_regress(parts, targets, task.env_share)
         else:
-            self.bound_fractions.append(self._regress(parts, targets))
+            self.bound_fractions.append(self._regress(parts, targets, task.env_share))
 
     def _backed_up(self, batch: Batch, task: Task) -> tuple[list[np.ndarray], np.ndarray]:
         check_finite(batch.rewards, "A sample of the replay buffer's rewards")
@@ -173,16 +178,22 @@ class Replay:
         self.n_checks += 1
         self.check_at = done + np.clip(done / 2, 1, REPLAY.check_every * self.updates_per_step)
 
-    def _measure_and_regress(self, parts: list[np.ndarray], targets: np.ndarray) -> Report:
+    def _measure_and_regress(self, parts: list[np.ndarray], targets: np.ndarray, env_share: float) -> Report:
         errors = self.critics[0].errors(parts, targets)
-        bound_fraction = fmean([*self.bound_fractions, self._regress(parts, targets)])
+        bound_fraction = fmean([*self.bound_fractions, self._regress(parts, targets, env_share)])
         self.bound_fractions.clear()
         return Report(len(targets), *errors, self.learner.network.distance(), bound_fraction)
 
-    def _regress(self, parts: list[np.ndarray], targets: np.ndarray) -> float:
+    def _span(self, env_share: float) -> float:
+        """The updates that the average looks back on. It lags by as many env steps however little work each one gets."""
+        fewest, most = REPLAY.memory_limits
+        steps = REPLAY.memory_share * self.learner.n_updates / self.updates_per_step
+        steps = np.clip(steps, fewest * env_share, most * env_share)
+        return float(steps * self.updates_per_step * math.sqrt(self.noise.work_share))
+
+    def _regress(self, parts: list[np.ndarray], targets: np.ndarray, env_share: float) -> float:
         """Each critic is on its own here, so threads change no result. Return the first one's ``bound_fraction``."""
-        steps = np.clip(REPLAY.memory_share * self.learner.n_updates / self.updates_per_step, *REPLAY.memory_limits)
-        span = float(steps * self.updates_per_step * math.sqrt(self.noise.work_share))
+        span = self._span(env_share)
         first, *twins = self.critics
         if not twins or th.get_num_threads() == 1 or self.learner.options.network == "torch":
             for twin in twins:
@@ -224,8 +235,8 @@ def _block_size(options: Options) -> int:
 
 
 def _glitch_size(rewards: np.ndarray) -> float:
-    """The size beyond which a reward is cut, until enough like it have come to show that it is real."""
+    """The size beyond which a reward is cut, until a second one like it shows that it is real."""
     sizes = np.abs(rewards[np.isfinite(rewards) & (rewards != 0)], dtype=np.float64)
-    if len(sizes) <= GLITCH_COUNT:
+    if len(sizes) <= FEWEST_OTHERS:
         return np.inf
-    return GLITCH_FACTOR * float(np.partition(sizes, -1 - GLITCH_COUNT)[-1 - GLITCH_COUNT])
+    return GLITCH_FACTOR * float(np.partition(sizes, -2)[-2])
