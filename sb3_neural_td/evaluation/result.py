@@ -322,7 +322,7 @@ class Evaluation:
             raise ValueError("Logs hold no returns of the evaluated policy, so this plot needs an evaluation with an env")
         return plots.held_out(*self.held_out, ax)
 
-    def plot_convergence(self, ax: "Axes | None" = None, figure: str = VALUE) -> "Figure":
+    def plot_convergence(self, ax: "Axes | None" = None, figure: str = "value") -> "Figure":
         """
         Plot a figure and its interval as episodes are added.
 
