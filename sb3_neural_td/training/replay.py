@@ -185,10 +185,10 @@ class Replay:
         return Report(len(targets), *errors, self.learner.network.distance(), bound_fraction)
 
     def _span(self, env_share: float) -> float:
-        """The updates that the average looks back on. It lags by as many env steps however little work each one gets."""
+        """The updates that the average looks back on. Its upper limit is in env steps, however little work each one gets."""
         fewest, most = REPLAY.memory_limits
         steps = REPLAY.memory_share * self.learner.n_updates / self.updates_per_step
-        steps = np.clip(steps, fewest * env_share, most * env_share)
+        steps = max(min(steps, most * env_share), fewest)
         return float(steps * self.updates_per_step * math.sqrt(self.noise.work_share))
 
     def _regress(self, parts: list[np.ndarray], targets: np.ndarray, env_share: float) -> float:
