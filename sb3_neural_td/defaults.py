@@ -73,8 +73,8 @@ DEFAULTS: tuple[Rule, ...] = (
     # A table needs no features, and the wide network skips the zeros of its one-hot codes.
     Rule({"network": "wide"}, trait="finite"),
     Rule({"network": "torch", "width": 128, "batch_size": 64, "updates_per_step": 2}, trait="images"),
-    # A2C's actor moves after every few steps, and would chase the errors of a critic that lags.
-    Rule({"updates_per_step": 4}, trait="images", uses=("a2c",)),
+    # A2C's own step is cheap, so the critic's cost counts for more.
+    Rule({"width": 64}, trait="images", uses=("a2c",)),
     Rule({"updates_per_step": 128}, uses=("dqn",)),
     Rule({"updates_per_step": 256}, uses=("sac", "td3")),
     # A greedy policy would seek out the noise of longer steps.

@@ -149,10 +149,10 @@ def test_a_pixel_task_is_learned():
     assert model.replay_buffer.observations.dtype == np.uint8
 
 
-@pytest.mark.parametrize(("options", "expected"), [({}, 4), ({"updates_per_step": 3}, 3)])
-def test_a2c_gives_an_image_critic_more_work_unless_told_otherwise(options, expected):
+@pytest.mark.parametrize(("options", "expected"), [({}, 64), ({"width": 32}, 32)])
+def test_a2c_has_a_narrower_image_critic_unless_told_otherwise(options, expected):
     model = A2C("CnnPolicy", make_vec_env(catch.ENV_ID, 8), policy_kwargs={"critic_kwargs": options}).learn(40)
-    assert model.critic.n_updates == 40 * expected
+    assert (model.critic.options.width, model.critic.n_updates) == (expected, 80)
 
 
 @pytest.mark.parametrize(("algorithm", "kwargs"), [(PPO, {"n_steps": 64, "n_epochs": 1}), (DQN, {"buffer_size": 500})])
