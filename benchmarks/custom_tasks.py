@@ -3,7 +3,7 @@
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from gymnasium.wrappers import FlattenObservation
+from gymnasium.wrappers import DtypeObservation, FlattenObservation
 
 
 class Trading(gym.Env):
@@ -115,7 +115,8 @@ def door_key() -> gym.Env:
     """MiniGrid's 5 x 5 DoorKey, with the agent's view as a vector. The only reward is at the goal."""
     from minigrid.wrappers import ImgObsWrapper
 
-    return FlattenObservation(ImgObsWrapper(gym.make("MiniGrid-DoorKey-5x5-v0")))
+    view = FlattenObservation(ImgObsWrapper(gym.make("MiniGrid-DoorKey-5x5-v0")))
+    return DtypeObservation(view, np.float32)  # stock's buffer would round normalised observations to bytes
 
 
 gym.register("DoorKey-v0", lambda **_: door_key())

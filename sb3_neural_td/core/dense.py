@@ -1,9 +1,9 @@
 """
-A ReLU network of several layers, compiled: its outputs, its gradients and its Adam updates, with no autograd.
+A network of several layers, compiled: its outputs, its gradients and its Adam updates, with no autograd.
 
 ``weights`` is flat. It holds each layer's (outputs, inputs) matrix and then its biases, as ``torch.nn.Linear`` has them.
-``sizes`` lists the number of inputs, of neurons in each hidden layer, and of outputs. If ``normalised``, each hidden layer
-is scaled to a root mean square of 1 before its ReLU.
+``sizes`` lists the number of inputs, of neurons in each hidden layer, and of outputs. ``activation`` is one of the
+three constants below.
 
 Rows go through 64 at a time, one in each lane of a vector. So the work arrays have one vector for each unit of the
 network, from the first input to the last output. Columns of ``inputs`` beyond ``sizes[0]`` are not read.
@@ -14,6 +14,12 @@ import numpy as np
 from sb3_neural_td.core.matmul import multiply
 from sb3_neural_td.core.simd import LANES, compiled, load, splat, store, total, vectors, where_positive
 
+RELU = 0
+#: Each hidden layer is scaled to a root mean square of 1 before its ReLU
+NORMALISED_RELU = 1
+TANH = 2
+#: Beyond this, tanh is 1 in float32
+TANH_LIMIT = 7.9
 #: Added to a layer's mean square before it is normalised
 NORM_EPSILON = 1e-6
 #: Adam's constants in ``updates``
@@ -59,8 +65,21 @@ def _transpose(out: np.ndarray, rows: np.ndarray) -> None:
 
 
 @compiled
+def _tanh(out: np.ndarray, sums: np.ndarray) -> None:
+    """Lambert's continued fraction, cut where it is exact to float32's rounding. Unlike ``np.tanh``, it is vectorised."""
+    flat_out, flat = out.reshape(-1), sums.reshape(-1)
+    limit = np.float32(TANH_LIMIT)
+    for i in range(len(flat)):
+        x = limit if flat[i] > limit else -limit if flat[i] < -limit else flat[i]  # a NaN stays one
+        numerator, denominator = np.float32(27), np.float32(1)
+        for odd in (25, 23, 21, 19, 17, 15, 13, 11, 9, 7, 5, 3, 1):
+            numerator, denominator = np.float32(odd) * numerator + x * x * denominator, numerator
+        flat_out[i] = x * denominator / numerator
+
+
+@compiled
 def _forward(
-    weights: np.ndarray, sizes: np.ndarray, normalised: bool, rows: np.ndarray, active: np.ndarray, summed: np.ndarray
+    weights: np.ndarray, sizes: np.ndarray, activation: int, rows: np.ndarray, active: np.ndarray, summed: np.ndarray
 ) -> np.ndarray:
     """
     The outputs at up to 64 rows, as (outputs, 64).
@@ -81,11 +100,15 @@ def _forward(
             squares = squares + z * z
         if layer == n_layers - 1:
             break
+        if activation == TANH:
+            _tanh(_units(active, sizes, layer + 1), sums)
+            continue
         gains = summed[_n_units(sizes, len(sizes)) + layer :]
         store(gains, 0, squares)
         for lane in range(LANES):
             mean_square = gains[0, lane] / np.float32(len(sums))
-            gains[0, lane] = np.float32(1) / np.sqrt(mean_square + np.float32(NORM_EPSILON)) if normalised else 1
+            factor = np.float32(1) / np.sqrt(mean_square + np.float32(NORM_EPSILON))
+            gains[0, lane] = factor if activation == NORMALISED_RELU else 1
         gain = load(gains, 0)
         values = _units(active, sizes, layer + 1)
         for unit in range(len(sums)):
@@ -95,11 +118,18 @@ def _forward(
 
 
 @compiled
-def _backward(weights: np.ndarray, sizes: np.ndarray, normalised: bool, summed: np.ndarray, slopes: np.ndarray) -> None:
+def _backward(
+    weights: np.ndarray, sizes: np.ndarray, activation: int, active: np.ndarray, summed: np.ndarray, slopes: np.ndarray
+) -> None:
     """From the ``slopes`` of a loss in the outputs, fill in its slopes in the sums of each hidden layer."""
     for layer in range(len(sizes) - 2, 0, -1):
         own, sums = _units(slopes, sizes, layer), _units(summed, sizes, layer)
         multiply(own, _layer(weights, sizes, layer)[0].T, _units(slopes, sizes, layer + 1))
+        if activation == TANH:
+            values = _units(active, sizes, layer)
+            for unit in range(len(own)):
+                store(own, unit, load(own, unit) * (splat(1) - load(values, unit) * load(values, unit)))
+            continue
         gain = load(summed, _n_units(sizes, len(sizes)) + layer - 1)
         along = splat(0)
         for unit in range(len(own)):
@@ -107,7 +137,7 @@ def _backward(weights: np.ndarray, sizes: np.ndarray, normalised: bool, summed: 
             slope = where_positive(z, load(own, unit)) * gain
             store(own, unit, slope)
             along = along + slope * z
-        if normalised:  # a move along the sums themselves changes nothing
+        if activation == NORMALISED_RELU:  # a move along the sums themselves changes nothing
             along = along * gain * gain * splat(1 / len(own))
             for unit in range(len(own)):
                 store(own, unit, load(own, unit) - along * load(sums, unit))
@@ -145,13 +175,13 @@ def _spare(sizes: np.ndarray) -> np.ndarray:
 
 
 @compiled
-def outputs(weights: np.ndarray, sizes: np.ndarray, normalised: bool, inputs: np.ndarray) -> np.ndarray:
+def outputs(weights: np.ndarray, sizes: np.ndarray, activation: int, inputs: np.ndarray) -> np.ndarray:
     """The network at (n, inputs) rows, as (n, outputs)."""
     active, summed = _work(sizes), _work(sizes)
     result = np.empty((len(inputs), sizes[-1]), np.float32)
     for first in range(0, len(inputs), LANES):
         rows = inputs[first : first + LANES]
-        found = _forward(weights, sizes, normalised, rows, active, summed)
+        found = _forward(weights, sizes, activation, rows, active, summed)
         for lane in range(len(rows)):
             for unit in range(len(found)):
                 result[first + lane, unit] = found[unit, lane]
@@ -160,7 +190,7 @@ def outputs(weights: np.ndarray, sizes: np.ndarray, normalised: bool, inputs: np
 
 @compiled
 def input_slopes(
-    weights: np.ndarray, sizes: np.ndarray, normalised: bool, inputs: np.ndarray, start: int, stop: int
+    weights: np.ndarray, sizes: np.ndarray, activation: int, inputs: np.ndarray, start: int, stop: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The first output at each row, (n,), and its gradient in the inputs from ``start`` to ``stop``, (n, stop - start)."""
     active, summed, slopes = _work(sizes), _work(sizes), _work(sizes)
@@ -169,8 +199,8 @@ def input_slopes(
     result = np.empty((len(inputs), stop - start), np.float32)
     for first in range(0, len(inputs), LANES):
         rows = inputs[first : first + LANES]
-        found = _forward(weights, sizes, normalised, rows, active, summed)
-        _backward(weights, sizes, normalised, summed, slopes)
+        found = _forward(weights, sizes, activation, rows, active, summed)
+        _backward(weights, sizes, activation, active, summed, slopes)
         multiply(slopes, _layer(weights, sizes, 0)[0].T[start:stop], _units(slopes, sizes, 1))
         for lane in range(len(rows)):
             values[first + lane] = found[0, lane]
@@ -181,16 +211,16 @@ def input_slopes(
 
 @compiled
 def weight_gradient(
-    gradient: np.ndarray, weights: np.ndarray, sizes: np.ndarray, normalised: bool, inputs: np.ndarray, errors: np.ndarray
+    gradient: np.ndarray, weights: np.ndarray, sizes: np.ndarray, activation: int, inputs: np.ndarray, errors: np.ndarray
 ) -> None:
     """Write the gradient of a loss whose slopes in the (n, outputs) outputs are ``errors``."""
     active, summed, slopes = _work(sizes), _work(sizes), _work(sizes)
     spare = _spare(sizes)
     gradient[:] = 0
     for first in range(0, len(inputs), LANES):
-        _forward(weights, sizes, normalised, inputs[first : first + LANES], active, summed)
+        _forward(weights, sizes, activation, inputs[first : first + LANES], active, summed)
         _transpose(_units(slopes, sizes, len(sizes) - 1), errors[first : first + LANES])
-        _backward(weights, sizes, normalised, summed, slopes)
+        _backward(weights, sizes, activation, active, summed, slopes)
         _add_gradient(gradient, sizes, active, slopes, spare)
 
 
@@ -290,7 +320,7 @@ def updates(
         stop = min(start + batch_size, len(inputs))
         for first in range(start, stop, LANES):
             rows = inputs[first : min(first + LANES, stop)]
-            found = _forward(live, sizes, True, rows, active, summed)
+            found = _forward(live, sizes, NORMALISED_RELU, rows, active, summed)
             output_slopes[:] = 0
             for lane in range(len(rows)):
                 readout = readouts[choices[first + lane]]
@@ -299,7 +329,7 @@ def updates(
                     error += readout[unit] * found[unit, lane]
                 for unit in range(len(readout)):
                     output_slopes[unit, lane] = readout[unit] * error / np.float32(stop - start)
-            _backward(live, sizes, True, summed, slopes)
+            _backward(live, sizes, NORMALISED_RELU, active, summed, slopes)
             _add_gradient(gradient, sizes, active, slopes, spare)
         n_steps += 1
         adam(live, gradient, moments[0], moments[1], n_steps, step_size, momentum, SQUARES_MOMENTUM, ADAM_EPSILON)
