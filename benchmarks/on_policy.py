@@ -2,10 +2,7 @@
 
 from dataclasses import replace
 
-import numpy as np
-
-from benchmarks import learning
-from benchmarks.learning import DOCS, OURS, STOCK, Curves, Run, final_cell, row, table
+from benchmarks.learning import OURS, STOCK, Run
 
 CUSTOM = "benchmarks.custom_tasks:"
 STEPS = {

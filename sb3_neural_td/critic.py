@@ -15,7 +15,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from torch import nn
 
 from sb3_neural_td.acting.seeding import seeded
-from sb3_neural_td.advantages import Actor, estimate_advantages
+from sb3_neural_td.advantages import Actor, GaeLambda, estimate_advantages
 from sb3_neural_td.core.build import make_network
 from sb3_neural_td.core.deep import DeepNetwork
 from sb3_neural_td.core.learner import Learner, Report
@@ -41,6 +41,7 @@ from sb3_neural_td.encoding.spaces import (
 from sb3_neural_td.encoding.standard import StandardEncoder
 from sb3_neural_td.storage.files import FORMAT_VERSION, atomic_write, check_archive, check_version, reading
 from sb3_neural_td.storage.migrations import upgrade_critic_file, upgrade_critic_state
+from sb3_neural_td.training.credit import USUAL_LAMBDA
 from sb3_neural_td.training.fixed import Fit
 from sb3_neural_td.training.rows import Rows, check_rows, tabulate
 from sb3_neural_td.training.samples import Samples, too_large
@@ -162,6 +163,11 @@ class NeuralTDCritic(nn.Module):
     def device(self) -> th.device:
         """Where the weights are."""
         return self.learner.network.average.device
+
+    @property
+    def gae_lambda(self) -> float:
+        """The ``gae_lambda`` that ``advantages`` chose when it was last given "auto", from 0.8 to 0.98. It starts at 0.95."""
+        return self.stream.credit.gae_lambda(USUAL_LAMBDA)
 
     @property
     def reads_images(self) -> bool:
@@ -301,15 +307,16 @@ class NeuralTDCritic(nn.Module):
         return self.learner(Inputs(values, columns, self.encoder.channels_first(parts), frames, self.encoder.pixels))
 
     @overload
-    def advantages(self, data: RolloutTransitions, gae_lambda: float = ..., policy: Actor | None = ...) -> Array: ...
+    def advantages(self, data: RolloutTransitions, gae_lambda: GaeLambda = ..., policy: Actor | None = ...) -> Array: ...
     @overload
-    def advantages(self, data: Transitions, gae_lambda: float = ..., policy: Actor | None = ...) -> np.ndarray: ...
-    def advantages(self, data: Transitions, gae_lambda: float = 0.95, policy: Actor | None = None) -> Array:
+    def advantages(self, data: Transitions, gae_lambda: GaeLambda = ..., policy: Actor | None = ...) -> np.ndarray: ...
+    def advantages(self, data: Transitions, gae_lambda: GaeLambda = USUAL_LAMBDA, policy: Actor | None = None) -> Array:
         """
         Generalized advantage estimates. They bootstrap at time limits and where the data stops.
 
         :param data: The rows, in the env's units
-        :param gae_lambda: From 0, which gives the one-step TD errors, to 1, which gives the returns minus the values
+        :param gae_lambda: From 0, which gives the one-step TD errors, to 1, which gives the returns minus the values.
+            "auto" chooses it from the rows of this call and of earlier ones, so pass each rollout once.
         :param policy: For a Q critic, the policy under which V is the expectation of Q
         :return: Advantages in reward units, as an array of shape ``(len(data),)``. For data from
             ``Transitions.from_rollout`` the shape is ``(steps, envs)``, with 0 at the steps that only reset an env, and

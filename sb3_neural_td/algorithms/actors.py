@@ -1,7 +1,6 @@
 """The default actor of SAC, TD3 and DDPG, and the compiled way to run and train a plain one."""
 
 from collections.abc import Mapping
-from itertools import pairwise
 
 import numpy as np
 import torch as th
@@ -13,6 +12,7 @@ from stable_baselines3.td3 import policies as td3
 from torch import nn
 
 from sb3_neural_td.algorithms.adam import descend
+from sb3_neural_td.algorithms.layers import CompiledLayers, are_plain, is_altered, is_plain
 from sb3_neural_td.core import dense
 from sb3_neural_td.core.deep import normalised_relu
 from sb3_neural_td.defaults import REPLAY
@@ -105,13 +105,7 @@ class CompiledActor:
 
     def __init__(self, actor: sac.Actor | td3.Actor, groups: list[list[nn.Linear]], normalised: bool) -> None:
         self.actor = actor
-        self.normalised = normalised
-        self.sizes = np.array([groups[0][0].in_features, *(sum(layer.out_features for layer in group) for group in groups)])
-        self.parameters = [getattr(layer, name) for group in groups for name in ("weight", "bias") for layer in group]
-        self.views = [weights.detach().numpy().reshape(-1) for weights in self.parameters]
-        ends = np.cumsum([0, *map(len, self.views)])
-        #: Where each of the parameters is among the kernel's flat weights
-        self.places = [slice(start, stop) for start, stop in pairwise(ends.tolist())]
+        self.layers = CompiledLayers(groups, dense.NORMALISED_RELU if normalised else dense.RELU)
         self.layout = _layout(actor)
 
     @classmethod
@@ -130,9 +124,9 @@ class CompiledActor:
             and StandardFeatures.suits(actor.observation_space)
             and len(body) % 2 == 0
             and activations in ({nn.ReLU}, {NormalizedReLU}, set())
-            and all(type(layer) is nn.Linear and layer.bias is not None for layer in layers + heads)
-            and all(map(_is_plain, actor.parameters()))
-            and not any(_is_altered(module) for module in actor.modules())
+            and are_plain(layers + heads)
+            and all(map(is_plain, actor.parameters()))
+            and not any(is_altered(module) for module in actor.modules())
         )
         groups = [*([layer] for layer in layers), heads]
         return cls(actor, groups, NormalizedReLU in activations) if plain else None  # type: ignore[arg-type]
@@ -157,36 +151,19 @@ class CompiledActor:
         )
         return features
 
-    def _weights(self) -> np.ndarray:
-        return np.concatenate(self.views)
-
     def heads(self, features: np.ndarray) -> np.ndarray:
         """The last layer's outputs, before any tanh."""
-        return dense.outputs(self._weights(), self.sizes, self.normalised, features)
+        return self.layers.heads(features)
 
     def descend(self, features: np.ndarray, slopes: np.ndarray) -> None:
         """Take the optimizer's step on the mean of a loss that has these ``slopes`` in the ``heads``."""
-        weights = self._weights()
-        gradient = np.empty_like(weights)
-        errors = (slopes / len(slopes)).astype(np.float32)
-        dense.weight_gradient(gradient, weights, self.sizes, self.normalised, features, errors)
-        descend(self.actor.optimizer, self.parameters, [gradient[place] for place in self.places])
-
-
-def _is_plain(weights: th.Tensor) -> bool:
-    return weights.is_cpu and weights.dtype == th.float32 and weights.is_contiguous() and weights.requires_grad
-
-
-def _is_altered(module: nn.Module) -> bool:
-    """Whether a module has hooks, hooks on its weights' gradients, or a ``forward`` of its own."""
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or "forward" in vars(module):
-        return True
-    return any(weights._backward_hooks for weights in module._parameters.values() if weights is not None)
+        gradient = self.layers.gradient(features, (slopes / len(slopes)).astype(np.float32))
+        descend(self.actor.optimizer, self.layers.parameters, self.layers.split(gradient))
 
 
 def _layout(module: nn.Module) -> list[object]:
     """What ``CompiledActor.of`` looks at and a script may change in mid-run. It is quick to list."""
-    found: list[object] = [id(module), _is_altered(module)]
+    found: list[object] = [id(module), is_altered(module)]
     for weights in module._parameters.values():
         if weights is not None:
             found += [weights.data_ptr(), weights.requires_grad]

@@ -1,6 +1,7 @@
 """What all the algorithms share."""
 
 import functools
+import inspect
 import io
 import os
 from collections.abc import Iterable
@@ -57,6 +58,8 @@ class NeuralTDAlgorithm(BaseAlgorithm):
     critic: NeuralTDCritic
     #: What ``_default_policy_kwargs`` gave when the model was new. It is saved, beside the user's ``policy_kwargs``.
     policy_defaults: PolicyKwargs
+    #: The arguments that the script gave. A file that does not say counts as having given them all.
+    given_arguments: list[str] | None = None
     #: Set by ``load``
     _from_file = False
 
@@ -64,7 +67,14 @@ class NeuralTDAlgorithm(BaseAlgorithm):
         misplaced = sorted(kwargs.keys() & {"critic_kwargs", "critic_type", "temperature"})
         if misplaced:
             raise TypeError(f"{misplaced[0]} is an argument of the policy: pass policy_kwargs=dict({misplaced[0]}=...)")
+        if kwargs.get("_init_setup_model", True):
+            stock_arguments = list(inspect.signature(super().__init__).parameters)
+            self.given_arguments = [*stock_arguments[: len(args)], *kwargs]
         super().__init__(*args, **kwargs)
+
+    def _is_silent_on(self, name: str, stock_default: object) -> bool:
+        """Whether the script neither gave an argument nor set the attribute later."""
+        return self.given_arguments is not None and name not in self.given_arguments and getattr(self, name) == stock_default
 
     def _default_policy_kwargs(self) -> PolicyKwargs:
         """
@@ -175,12 +185,15 @@ class NeuralTDAlgorithm(BaseAlgorithm):
 
     @classmethod
     def load(cls: type[SelfAlgorithm], *args: Any, **kwargs: Any) -> SelfAlgorithm:
-        """As in SB3. A stock model's file gives its actor and settings, with a new critic."""
+        """As in SB3. A stock model's file gives its actor and settings, with a new critic. Arguments count as the script's."""
         try:
-            return super().load(*args, _from_file=True, **kwargs)
+            model = super().load(*args, _from_file=True, **kwargs)
         except (AttributeError, KeyError) as error:
             # SB3 takes any ValueError for an old optimizer's state, and trips over the optimizers that we lack.
             raise (error.__context__ if isinstance(error.__context__, ValueError) else error) from None
+        if model.given_arguments is not None:
+            model.given_arguments = sorted({*model.given_arguments, *kwargs, *(kwargs.get("custom_objects") or ())})
+        return model
 
     def save(
         self, path: str | Path | io.BufferedIOBase, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None

@@ -25,6 +25,8 @@ from sb3_neural_td.algorithms.steps import StepLog
 from sb3_neural_td.core.learner import Report
 from sb3_neural_td.data.transitions import Transitions
 from sb3_neural_td.encoding.arrays import check_finite, concatenate, take, tree_map
+from sb3_neural_td.encoding.spaces import arrange, subspaces
+from sb3_neural_td.training.credit import as_numbers, missed_by_short_trace
 
 #: Shorter rollouts gather until they have so many rows, because each update has a fixed cost of dozens of rows
 FEWEST_ROWS = 128
@@ -182,7 +184,30 @@ class CriticFeeder:
         rewards[cut] += self.model.gamma * values[n:-n_envs]
         rewards = rewards.astype(np.float32).reshape(-1, n_envs)
         self.rollout = Rollout(rows, values[:n].reshape(-1, n_envs), rewards, values[-n_envs:], self.expects_bonus)
+        if self.gae_lambda() is not None:
+            self._test_credit(self.rollout)
         return self.rollout
+
+    def gae_lambda(self) -> float | None:
+        """The one that the data calls for, or None if the buffer's own must stay."""
+        is_free = getattr(self.model, "chooses_gae_lambda", False)  # a stock algorithm never does
+        if not is_free or self.expects_bonus:  # the TD errors lack a bonus that is yet to be added
+            return None
+        return self.policy.critic.stream.credit.gae_lambda(self.model.gae_lambda)
+
+    def _test_credit(self, rollout: Rollout) -> None:
+        rows = rollout.rows
+        n = rollout.values.size
+        goes_on = ~(rows["terminated"] | rows["truncated"])
+        discounts = self.model.gamma * goes_on
+        following = np.append(rollout.values[1:], rollout.last_values)
+        td_errors = rollout.rewards.ravel() + discounts * following - rollout.values.ravel()
+        successors = np.arange(n) + len(rollout.last_values)
+        later_errors = missed_by_short_trace(td_errors, discounts, np.where(goes_on & (successors < n), successors, -1))
+        space = self.policy.observation_space
+        states = as_numbers(subspaces(space), arrange(space, rows["observations"]))
+        actions = as_numbers([self.policy.action_space], [rows["actions"]])
+        self.policy.critic.stream.credit.observe(states, actions, later_errors)
 
     def learn_from_buffer(self) -> None:
         """Train the critic on a buffer that a script has filled itself. Its values and advantages stay, as in stock."""

@@ -127,7 +127,9 @@ def _affine(moments: Moments, constant_gain: float = 1.0) -> tuple[np.ndarray, n
     return moments.mean, np.where(varies, 1 / np.where(varies, moments.spread, 1), constant_gain)
 
 
-def _to_raw(layer: tuple[np.ndarray, np.ndarray], moments: Moments, constant_gain: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
+def _to_raw(
+    layer: tuple[np.ndarray, np.ndarray], moments: Moments, constant_gain: float = 1.0
+) -> tuple[np.ndarray, np.ndarray]:
     mean, gains = _affine(moments, constant_gain)
     weight = layer[0] * gains
     return weight, layer[1] - weight @ mean

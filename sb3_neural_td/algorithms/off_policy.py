@@ -1,12 +1,11 @@
 """What DQN, SAC, TD3 and DDPG share: critics that train themselves from SB3's replay buffer."""
 
-import inspect
 import io
 import os
 from abc import abstractmethod
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch as th
@@ -26,8 +25,6 @@ from sb3_neural_td.storage.files import atomic_write
 from sb3_neural_td.trainer import ReplayTrainer
 from sb3_neural_td.training.replay import Task
 from sb3_neural_td.training.replay_rows import Batch, ReplayRows, buffer_rows
-
-SelfOffPolicy = TypeVar("SelfOffPolicy", bound="OffPolicyMixin")
 
 
 class Work(NamedTuple):
@@ -80,29 +77,9 @@ class OffPolicyMixin(NeuralTDAlgorithm, OffPolicyAlgorithm):
     policy: ReplayPolicy
     #: With many envs, one of SB3's gradient steps pays for so many env steps of the critic's work
     steps_per_gradient_step: ClassVar[int]
-    #: The arguments that the script gave. A file that does not say counts as having given them all.
-    given_arguments: list[str] | None = None
     #: ``num_timesteps`` at the last ``train``
     _trained_at = 0
     _trainer: ReplayTrainer | None = None
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        if kwargs.get("_init_setup_model", True):
-            stock_arguments = list(inspect.signature(super(NeuralTDAlgorithm, self).__init__).parameters)
-            self.given_arguments = [*stock_arguments[: len(args)], *kwargs]
-        super().__init__(*args, **kwargs)
-
-    @classmethod
-    def load(cls: type[SelfOffPolicy], *args: Any, **kwargs: Any) -> SelfOffPolicy:
-        """As in SB3. Arguments given here count as given by the script."""
-        model = super().load(*args, **kwargs)
-        if model.given_arguments is not None:
-            model.given_arguments = sorted({*model.given_arguments, *kwargs, *(kwargs.get("custom_objects") or ())})
-        return model
-
-    def _is_silent_on(self, name: str, stock_default: object) -> bool:
-        """Whether the script neither gave an argument nor set the attribute later."""
-        return self.given_arguments is not None and name not in self.given_arguments and getattr(self, name) == stock_default
 
     def _setup_model(self) -> None:
         n_steps = self.n_steps

@@ -1,21 +1,32 @@
 """PPO and A2C with the Neural TD critic."""
 
+import functools
+import inspect
 import warnings
+from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 import stable_baselines3 as sb3
+import torch as th
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback
+from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.ppo import ppo as stock_ppo
+from torch import nn
 
 from sb3_neural_td.acting.collect import collect
 from sb3_neural_td.acting.normalization import find_normalizer, has_own_formula, set_for_now
-from sb3_neural_td.algorithms.base import NeuralTDAlgorithm
+from sb3_neural_td.algorithms import silent
+from sb3_neural_td.algorithms.base import NeuralTDAlgorithm, PolicyKwargs
 from sb3_neural_td.algorithms.callback import NeuralTDCallback
+from sb3_neural_td.algorithms.epochs import Epochs, plain_layers
 from sb3_neural_td.algorithms.feeder import CriticFeeder
+from sb3_neural_td.algorithms.input_scales import InputScales, first_layer
 from sb3_neural_td.algorithms.policies import (
     ActorCriticMixin,
     NeuralTDCnnPolicy,
@@ -26,11 +37,21 @@ from sb3_neural_td.algorithms.policies import (
 from sb3_neural_td.algorithms.rollout import feeds_critic, link
 from sb3_neural_td.algorithms.value_head import own_values_class
 from sb3_neural_td.core.learner import Report
+from sb3_neural_td.defaults import ON_POLICY
+from sb3_neural_td.encoding.arrays import tree_map
+from sb3_neural_td.encoding.spaces import is_image, subspaces
 
 T = TypeVar("T")
 
 #: Where the rollout buffers are that only store the values they are given
 STOCK_BUFFERS = ("stable_baselines3.common.buffers", "sb3_contrib.common.maskable.buffers")
+
+
+@functools.cache
+def _stock_default(algorithm: type, name: str) -> Any:
+    """The default of an argument in the stock class that an algorithm derives from."""
+    stock = next(kind for kind in algorithm.__mro__ if kind.__module__.startswith(("stable_baselines3.", "sb3_contrib.")))
+    return inspect.signature(stock).parameters[name].default
 
 
 class _WithRealValues(CallbackList):
@@ -69,6 +90,7 @@ class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):
 
     def _setup_model(self) -> None:
         super()._setup_model()
+        self._input_scales = InputScales(self.policy, is_random=self._has_default_policy())
         owner = own_values_class(self.policy, ActorCriticMixin, self.stock_policy)
         if owner is None:
             return
@@ -79,6 +101,24 @@ class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):
         if not self._from_file:
             raise ValueError(message)
         warnings.warn(message, stacklevel=2)  # a saved model must still open
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_input_scales"]
+
+    def _has_default_policy(self) -> bool:
+        return self._with_critic(self.policy_class) in self.policy_aliases.values()
+
+    def _has_stock_buffer(self) -> bool:
+        return getattr(self.rollout_buffer, "plain_class", object).__module__ in STOCK_BUFFERS
+
+    def _is_free(self, name: str) -> bool:
+        return self._is_silent_on(name, _stock_default(type(self), name))
+
+    @property
+    def chooses_gae_lambda(self) -> bool:
+        """Whether ``gae_lambda`` follows the data. It does unless the script gives or changes it, or there are images."""
+        is_silent = self._is_free("gae_lambda") and self.rollout_buffer.gae_lambda == self.gae_lambda
+        return is_silent and self._has_stock_buffer() and not any(map(is_image, subspaces(self.observation_space)))
 
     def _maybe_recommend_cpu(self, mlp_class_name: str = NeuralTDPolicy.__name__) -> None:
         super()._maybe_recommend_cpu(mlp_class_name)
@@ -92,8 +132,7 @@ class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> bool:
         """SB3's. The values of each step are not computed, because the trained critic gives them all in one batch."""
-        is_stock = getattr(self.rollout_buffer, "plain_class", object).__module__ in STOCK_BUFFERS
-        with set_for_now(uncompiled(self.policy), acts_only=is_stock):
+        with set_for_now(uncompiled(self.policy), acts_only=self._has_stock_buffer()):
             return super().collect_rollouts(*args, **kwargs)
 
     def train(self) -> None:
@@ -102,7 +141,35 @@ class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):
             feeder = CriticFeeder(self, uncompiled(self.policy))
             link(self.rollout_buffer, feeder)
             feeder.learn_from_buffer()
-        super().train()
+        policy = uncompiled(self.policy)
+        layer = first_layer(policy)
+        if layer is None or not self._trains(layer):
+            self._train_actor(None)
+            return
+        factors = self._input_scales.follow(policy, layer, self._rollout_features().numpy(force=True))
+        with self._input_scales.applied(layer, factors):
+            self._train_actor(layer)
+
+    def _trains(self, layer: nn.Linear) -> bool:
+        """Whether the optimizer may change the layer. If not, nothing else may."""
+        held = {weights for group in self.policy.optimizer.param_groups for weights in group["params"]}
+        is_free = all(weights.requires_grad and weights in held for weights in (layer.weight, layer.bias))
+        return is_free and self.lr_schedule(self._current_progress_remaining) > 0
+
+    def _rollout_features(self) -> th.Tensor:
+        """What the actor's first layer reads at each row of the rollout, (n, inputs)."""
+        buffer = self.rollout_buffer
+        n_axes = 1 if buffer.generator_ready else 2
+        rows = tree_map(lambda part: part.reshape(-1, *part.shape[n_axes:]), buffer.observations)
+        return BasePolicy.extract_features(self.policy, obs_as_tensor(rows, self.device), self.policy.pi_features_extractor)
+
+    def _train_actor(self, layer: nn.Linear | None) -> None:
+        """:param layer: The first layer, if it now takes standardised inputs"""
+        with ExitStack() as stack:
+            if layer is not None:
+                standardise = self._input_scales.standardise
+                stack.enter_context(layer.register_forward_pre_hook(lambda _, inputs: standardise(*inputs)))
+            super().train()
 
     def warm_up_critic(self, n_steps: int = 10_000) -> Report:
         """
@@ -127,12 +194,67 @@ class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):
         return self.critic.fit(data)
 
 
-class PPO(OnPolicyMixin, sb3.PPO):
-    """SB3's PPO with a Neural TD critic. It takes the stock arguments."""
+class _ChoosesSettings(OnPolicyMixin):
+    """Where the script is silent, a new model with a plain actor on vectors takes the settings that measure best."""
+
+    def _has_plain_actor(self) -> bool:
+        own_parts = self.use_sde or "features_extractor_class" in self.policy_kwargs
+        return self._has_default_policy() and not own_parts and not any(map(is_image, subspaces(self.observation_space)))
+
+    @abstractmethod
+    def _settings(self) -> dict[str, object]:
+        """Our value of each argument that we choose."""
+
+    def _default_policy_kwargs(self) -> PolicyKwargs:
+        return silent.first_noise(self.action_space) if self._has_plain_actor() else {}
+
+    def _setup_model(self) -> None:
+        if not self._from_file and self._has_plain_actor():
+            vars(self).update({name: value for name, value in self._settings().items() if self._is_free(name)})
+        super()._setup_model()
 
 
-class A2C(OnPolicyMixin, sb3.A2C):
-    """SB3's A2C with a Neural TD critic. It takes the stock arguments."""
+class PPO(_ChoosesSettings, sb3.PPO):
+    """
+    SB3's PPO with a Neural TD critic. It takes the stock arguments, and keeps each one that you give.
+
+    Where you give none, it chooses ``gae_lambda`` from the data, and for a plain actor on vectors also ``n_steps`` and
+    ``log_std_init``. ``policy_kwargs`` also takes ``critic_kwargs`` and ``critic_type``, as in :class:`NeuralTDPolicy`.
+    ``model.critic`` is a :class:`NeuralTDCritic` in the env's raw units.
+    """
+
+    def _settings(self) -> dict[str, object]:
+        return {"n_steps": silent.ppo_steps(self.n_envs, self.batch_size, stock=self.n_steps)}
+
+    def _train_actor(self, layer: nn.Linear | None) -> None:
+        """On the compiled kernel, unless a subclass, the policy or the buffer has parts that it would miss."""
+        trains_as_stock = getattr(super(OnPolicyMixin, self).train, "__globals__", None) is vars(stock_ppo)
+        is_stock = trains_as_stock and type(self.policy) in self.policy_aliases.values() and self._has_stock_buffer()
+        layers = plain_layers(self.policy) if is_stock and self.n_epochs > 0 else None
+        if layers is None:
+            super()._train_actor(layer)
+        else:
+            Epochs(self, layers, (lambda features: features) if layer is None else self._input_scales.standardise).run()
+
+
+class A2C(_ChoosesSettings, sb3.A2C):
+    """
+    SB3's A2C with a Neural TD critic. It takes the stock arguments, and keeps each one that you give.
+
+    Where you give none, it chooses ``gae_lambda`` from the data, and for a plain actor on vectors also ``log_std_init`` and
+    ``n_steps``, with the ``learning_rate`` and ``normalize_advantage`` that suit that rollout. ``policy_kwargs`` and
+    ``model.critic`` are as in :class:`PPO`.
+    """
+
+    def _settings(self) -> dict[str, object]:
+        """The longer rollout and the longer step suit only each other, so a script that gives either keeps stock's other."""
+        if not (self._is_free("n_steps") and self._is_free("learning_rate")):
+            return {}
+        return {
+            "n_steps": silent.a2c_steps(self.n_envs),
+            "learning_rate": ON_POLICY.a2c_learning_rate,
+            "normalize_advantage": True,
+        }
 
     def _setup_model(self) -> None:
         super()._setup_model()

@@ -9,6 +9,7 @@ import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.type_aliases import PyTorchObs, RolloutBufferSamples
 
+from sb3_neural_td.acting.normalization import set_for_now
 from sb3_neural_td.encoding.arrays import leaves
 
 if TYPE_CHECKING:
@@ -49,15 +50,24 @@ class CriticBuffer(RolloutBuffer):
     def compute_returns_and_advantage(self, last_values: th.Tensor, dones: np.ndarray) -> None:
         self.feeder.policy.buffer_is_full = False
         if not self.feeder.has_steps():  # someone computes them again, after changing the rewards
-            super().compute_returns_and_advantage(last_values, dones)
+            self._compute(last_values, dones)
             return
         rollout = self.feeder.learn()
         self.values[:] = rollout.values
         self.rewards[:] = rollout.rewards
         # In place, because callbacks find this tensor in their locals.
         last_values.detach().copy_(th.as_tensor(rollout.last_values).reshape(last_values.shape))
-        super().compute_returns_and_advantage(last_values, dones)
+        self._compute(last_values, dones)
         rollout.returns = self.returns.copy()
+
+    def _compute(self, last_values: th.Tensor, dones: np.ndarray) -> None:
+        chosen = self.feeder.gae_lambda()
+        if chosen is None:
+            super().compute_returns_and_advantage(last_values, dones)
+            return
+        self.feeder.model.logger.record("train/gae_lambda", chosen)
+        with set_for_now(self, gae_lambda=chosen):
+            super().compute_returns_and_advantage(last_values, dones)
 
     def get(self, *args: Any, **kwargs: Any) -> Generator[RolloutBufferSamples, None, None]:
         for batch in super().get(*args, **kwargs):

@@ -107,20 +107,20 @@ class DeepNetwork(Network):
         result = np.empty(len(rows), np.float32)
         for at in range(0, len(rows), BLOCK):
             block = rows[at : at + BLOCK]
-            found = dense.outputs(array, self.sizes, True, self._rows(inputs, block))
+            found = dense.outputs(array, self.sizes, dense.NORMALISED_RELU, self._rows(inputs, block))
             if self.n_choices:
                 found = np.einsum("ij,ij->i", found, _array(self.signs)[self._choices(inputs, block)])
             result[at : at + BLOCK] = found.ravel()
         return result
 
     def choice_outputs(self, inputs: Inputs, k: int) -> np.ndarray:
-        found = dense.outputs(_array(self.average), self.sizes, True, self._rows(inputs, slice(None)))
+        found = dense.outputs(_array(self.average), self.sizes, dense.NORMALISED_RELU, self._rows(inputs, slice(None)))
         return np.einsum("ij,kj->ik", found, _array(self.signs))
 
     def slopes(self, inputs: Inputs, among: slice) -> tuple[np.ndarray, np.ndarray]:
         """The averaged network at every row, and its gradient in some dense inputs. It must have no choices."""
         rows = self._rows(inputs, slice(None))
-        return dense.input_slopes(_array(self.average), self.sizes, True, rows, among.start, among.stop)
+        return dense.input_slopes(_array(self.average), self.sizes, dense.NORMALISED_RELU, rows, among.start, among.stop)
 
     def round_size(self, n_rows: int) -> int:
         return max(FEWEST_BATCHES * self.batch_size, min(n_rows // 2, LARGEST_ROUND), n_rows // 8)

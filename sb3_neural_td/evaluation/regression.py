@@ -9,8 +9,6 @@ from scipy.special import expit
 from sb3_neural_td.core import dense
 
 HIDDEN = (128, 128)
-#: Without normalised layers, a few rows get errors of hundreds of times their predicted spread
-NORMALISED = True
 BATCH = 128
 STEP_SIZE = 4e-3
 MOMENTA = (0.9, 0.99)
@@ -63,7 +61,7 @@ class Regression:
         self.weights = np.concatenate(layers).astype(np.float32)
 
     def predict(self, inputs: np.ndarray, weights: np.ndarray | None = None) -> Prediction:
-        outputs = dense.outputs(self.weights if weights is None else weights, self.sizes, NORMALISED, inputs)
+        outputs = dense.outputs(self.weights if weights is None else weights, self.sizes, dense.NORMALISED_RELU, inputs)
         n = self.n_numbers
         return Prediction(outputs[:, :n], np.exp(outputs[:, n : 2 * n].clip(*LOG_SPREADS)), expit(outputs[:, 2 * n :]))
 
@@ -77,7 +75,7 @@ class Regression:
         least_loss = np.inf
         for step in range(1, n_steps + 1):
             batch = training.take(rng.integers(len(training.inputs), size=BATCH))
-            dense.weight_gradient(gradient, live, self.sizes, NORMALISED, batch.inputs, self._slopes(batch, live))
+            dense.weight_gradient(gradient, live, self.sizes, dense.NORMALISED_RELU, batch.inputs, self._slopes(batch, live))
             step_size = STEP_SIZE * (1 - (step - 1) / n_steps)
             dense.adam(live, gradient, means, squares, float(step), step_size, *MOMENTA, dense.ADAM_EPSILON)
             average += np.float32(1 / (1 + AVERAGED * step)) * (live - average)

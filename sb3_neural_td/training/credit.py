@@ -9,19 +9,24 @@ them from the action's surprise, and is scored on each new batch before it learn
 from dataclasses import dataclass
 
 import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 
 from sb3_neural_td.core.problem import lambda_returns
+from sb3_neural_td.encoding.spaces import categories, is_categorical
+from sb3_neural_td.encoding.statistics import standardise
 
 SHORT_LAMBDA = 0.8
-#: The trace whose excess over the short one is tested
-TESTED_LAMBDA = 0.95
+#: PPO's default. What this trace counts beyond the short one is tested.
+USUAL_LAMBDA = 0.95
 LONG_LAMBDA = 0.98
 #: The evidence, in standard errors, that calls for the short trace, the usual one and the long one
 EVIDENCE = (0.5, 2.5, 6.0)
 #: The trace is no shorter than the usual one before so many rows are scored
 FEWEST_ROWS = 4096
-#: Rows that are scored together
+#: Rows are scored at least so many at a time, and a long rollout in at most so many batches
 BATCH = 256
+MOST_BATCHES = 8
 #: In rows: one memory soon notices a strong effect, and the other in time a weak one
 MEMORIES = (8192, 131_072)
 #: More inputs than this are mixed down to so many
@@ -29,6 +34,8 @@ MOST_INPUTS = 64
 #: The regression of actions on states remembers so many rows, and is damped by this many imagined ones
 POLICY_MEMORY = 2048
 RIDGE = 4.0
+#: In radians for each unit of an action
+ACTION_WAVES = np.array([0.1, 0.3, 0.8, 2.0])
 TINY = 1e-30
 
 
@@ -58,12 +65,24 @@ class Evidence:
 class Surprises:
     """The part of each action that a linear function of the state does not explain."""
 
-    def __init__(self, n_inputs: int, n_actions: int) -> None:
-        self.gram = np.zeros((n_inputs, n_inputs))
-        self.moments = np.zeros((n_inputs, n_actions))
+    def __init__(self, n_numbers: int, n_actions: int) -> None:
+        self.scales = RunningMeanStd(epsilon=TINY, shape=(n_numbers,))
+        self.mixing = None
+        if n_numbers > MOST_INPUTS:
+            self.mixing = np.random.default_rng(0).standard_normal((n_numbers, MOST_INPUTS))
+        self.n_inputs = 1 + min(n_numbers, MOST_INPUTS)
+        self.gram = np.zeros((self.n_inputs, self.n_inputs))
+        self.moments = np.zeros((self.n_inputs, n_actions))
+
+    def inputs(self, states: np.ndarray) -> np.ndarray:
+        """A constant, and then the standardised states, which together weigh as much as it does."""
+        self.scales.update(states)
+        standard = standardise(states, self.scales.mean, np.sqrt(self.scales.var))
+        mixed = standard if self.mixing is None else standard @ self.mixing
+        return np.column_stack([np.ones(len(states)), _unit(mixed) / np.sqrt(mixed.shape[1])])
 
     def of(self, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        """(n, actions), with a root mean square of 1. Column 0 of ``states`` is constant."""
+        """(n, actions), with a root mean square of 1. ``states`` are those of ``inputs``."""
         kept = np.exp(-len(states) / POLICY_MEMORY)
         self.gram = kept * self.gram + states.T @ states
         self.moments = kept * self.moments + states.T @ actions
@@ -84,8 +103,8 @@ class CreditTest:
 
     def observe(self, states: np.ndarray, actions: np.ndarray, later_errors: np.ndarray) -> None:
         """
-        :param states: (n, inputs), centred and scaled
-        :param actions: (n, numbers), with categories as one-hot codes
+        :param states: (n, numbers), from ``as_numbers``
+        :param actions: (n, numbers), likewise
         :param later_errors: (n,), from ``missed_by_short_trace``
         """
         self.waiting.append((states, actions, later_errors))
@@ -93,21 +112,20 @@ class CreditTest:
             return
         columns = [np.concatenate(column, dtype=np.float64) for column in zip(*self.waiting, strict=True)]
         self.waiting = []
-        n_batches = len(columns[0]) // BATCH
+        n_batches = min(len(columns[0]) // BATCH, MOST_BATCHES)
         for batch in zip(*(np.array_split(column, n_batches) for column in columns), strict=True):
             self._score(*batch)
 
     def _score(self, states: np.ndarray, actions: np.ndarray, later_errors: np.ndarray) -> None:
         if not later_errors.any():  # as when every rollout is one step long
             return
-        # The constant weighs as much as all the inputs together.
-        states = np.column_stack([np.ones(len(states)), _unit(_mixed_down(states)) / np.sqrt(min(states.shape[1], MOST_INPUTS) or 1)])
         if self.surprises is None:
             self.surprises = Surprises(states.shape[1], actions.shape[1])
-            self.evidence = [Evidence(memory, np.zeros((actions.shape[1], states.shape[1]))) for memory in MEMORIES]
-        products = self.surprises.of(states, actions) * _unit(later_errors - later_errors.mean())[:, None]
+            self.evidence = [Evidence(memory, np.zeros((actions.shape[1], self.surprises.n_inputs))) for memory in MEMORIES]
+        inputs = self.surprises.inputs(states)
+        products = self.surprises.of(inputs, actions) * _unit(later_errors - later_errors.mean())[:, None]
         for evidence in self.evidence:
-            evidence.add(states, products)
+            evidence.add(inputs, products)
         self.n_rows += len(states)
 
     def gae_lambda(self, usual: float) -> float:
@@ -121,15 +139,34 @@ def missed_by_short_trace(td_errors: np.ndarray, discounts: np.ndarray, successo
     """For each row, the later TD errors that a long trace counts and a short one does not."""
     long, short = np.zeros((2, len(td_errors)))
     rows = np.arange(len(td_errors))
-    lambda_returns(long, rows, td_errors, np.zeros(len(rows)), discounts, successors, TESTED_LAMBDA)
+    lambda_returns(long, rows, td_errors, np.zeros(len(rows)), discounts, successors, USUAL_LAMBDA)
     lambda_returns(short, rows, td_errors, np.zeros(len(rows)), discounts, successors, SHORT_LAMBDA)
     return long - short
 
 
-def _mixed_down(states: np.ndarray) -> np.ndarray:
-    if states.shape[1] <= MOST_INPUTS:
-        return states
-    return states @ np.random.default_rng(0).standard_normal((states.shape[1], MOST_INPUTS))
+def as_numbers(simple_spaces: list[spaces.Space], arrays: list[np.ndarray]) -> np.ndarray:
+    """(n, numbers) for spaces without images. Categories are one-hot, and share their places if there are very many."""
+    columns = []
+    for part, array in zip(simple_spaces, arrays, strict=True):
+        flat = array.reshape(len(array), -1)
+        if not is_categorical(part):
+            columns.append(flat)
+            continue
+        for codes, size in zip(flat.T, categories(part)[1], strict=True):
+            n_places = min(size, MOST_INPUTS)
+            columns.append(codes[:, None] % n_places == np.arange(n_places))
+    return np.concatenate(columns, 1, dtype=np.float64)
+
+
+def action_numbers(actions: np.ndarray) -> np.ndarray:
+    """
+    (n, numbers) for actions whose space is not known, and that may be categories stored as floats.
+
+    Slow waves of an entry follow its size, and fast ones tell nearby categories apart.
+    """
+    flat = actions.reshape(len(actions), -1).astype(np.float64)
+    angles = (flat[:, :, None] * ACTION_WAVES).reshape(len(flat), -1)
+    return np.concatenate([np.sin(angles), np.cos(angles)], 1)
 
 
 def _unit(array: np.ndarray) -> np.ndarray:

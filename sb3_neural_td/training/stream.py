@@ -6,6 +6,7 @@ from statistics import fmean
 import numpy as np
 
 from sb3_neural_td.core.learner import Report, observed_units, rms
+from sb3_neural_td.training.credit import CreditTest
 from sb3_neural_td.training.rows import Rows
 from sb3_neural_td.training.scales import Scales
 from sb3_neural_td.training.screening import can_screen, screen
@@ -31,6 +32,8 @@ class Stream:
         self.encoder = scales.encoder
         self.learner = scales.learner
         self.window: Window | None = None
+        #: What ``gae_lambda="auto"`` has gathered
+        self.credit = CreditTest()
         self.n_unchecked = 0
         self.n_seen = 0
         self.screen_at = 0
