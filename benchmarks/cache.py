@@ -17,6 +17,7 @@ LEARNING = (
     "acting/buffer.py",
     "acting/normalization.py",
     "acting/policies.py",
+    "advantages.py",
     "algorithms/*.py",
     "core/*.py",
     "critic.py",

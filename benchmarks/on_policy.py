@@ -39,7 +39,7 @@ def stock(algorithm: str, env_id: str) -> Run:
 
 
 def control(algorithm: str, env_id: str) -> Run:
-    """Stock with VecNormalize. It takes the short gae_lambda, and then our rollout, if that raises the area under its curve."""
+    """Stock with VecNormalize. It takes the short gae_lambda, and then our rollout, where that raises its mean return."""
     best = replace(stock(algorithm, env_id), normalize=True)
     for change in (SHORT_LAMBDA, OUR_ROLLOUT[algorithm]):
         candidates = (best, replace(best, kwargs=best.kwargs | change))

@@ -22,7 +22,7 @@ parser.add_argument("--learning-rate", type=float, default=1e-3)
 parser.add_argument("--num-envs", type=int, default=4)
 parser.add_argument("--num-steps", type=int, default=128)
 parser.add_argument("--gamma", type=float, default=0.99)
-parser.add_argument("--gae-lambda", type=float, default=0.95)
+parser.add_argument("--gae-lambda", type=float, help="by default, it follows the data")
 parser.add_argument("--num-minibatches", type=int, default=4)
 parser.add_argument("--update-epochs", type=int, default=4)
 parser.add_argument("--clip-coef", type=float, default=0.2)
@@ -80,7 +80,7 @@ for global_step in range(batch_size, args.total_timesteps + 1, batch_size):
 
     data = Transitions.from_rollout(envs, obs, actions, rewards, dones, next_obs, next_done, terminated=terminated)  # critic
     critic.update(data)  # critic
-    advantages = critic.advantages(data, args.gae_lambda)  # critic
+    advantages = critic.advantages(data, "auto" if args.gae_lambda is None else args.gae_lambda)  # critic
 
     # Flatten the batch, and leave out the steps that only reset an env.
     b_obs = obs[data.kept]

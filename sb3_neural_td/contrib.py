@@ -35,7 +35,7 @@ class NeuralTDMaskableMultiInputPolicy(MaskableMixin, maskable.MaskableMultiInpu
 
 
 class TRPO(OnPolicyMixin, sb3_contrib.TRPO):
-    """SB3-Contrib's TRPO with a Neural TD critic. It takes the stock arguments."""
+    """SB3-Contrib's TRPO with a Neural TD critic. It takes the stock arguments, and ``policy_kwargs`` as in ``PPO``."""
 
     def _setup_model(self) -> None:
         self.n_critic_updates = 1  # the one pass only measures train/value_loss

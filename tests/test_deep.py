@@ -23,13 +23,15 @@ from tests.envs import ACTION_SPACES, OBSERVATION_SPACES, PLANE, TWO, decay, dec
 SIZES = [[3, 1], [5, 64, 1], [70, 130, 37, 6], [17, 128, 128, 128, 2]]
 
 
-def reference(weights, sizes, normalised, x):
+def reference(weights, sizes, activation, x):
     at = 0
     for layer, (n, m) in enumerate(itertools.pairwise(sizes)):
         x = x @ weights[at : at + n * m].view(m, n).T + weights[at + n * m : at + (n + 1) * m]
         at += (n + 1) * m
         if layer < len(sizes) - 2:
-            x = (x / (x.square().mean(1, keepdim=True) + 1e-6).sqrt() if normalised else x).relu()
+            if activation == dense.NORMALISED_RELU:
+                x = x / (x.square().mean(1, keepdim=True) + 1e-6).sqrt()
+            x = x.tanh() if activation == dense.TANH else x.relu()
     return x
 
 
@@ -43,13 +45,13 @@ def exact(array):
     return th.tensor(array, dtype=th.float64, requires_grad=True)
 
 
-@pytest.mark.parametrize("normalised", [False, True])
+@pytest.mark.parametrize("activation", [dense.RELU, dense.NORMALISED_RELU, dense.TANH])
 @pytest.mark.parametrize(("sizes", "n"), list(zip(SIZES, [1, 64, 65, 150], strict=True)))
-def test_outputs_and_gradients_equal_autograd(sizes, n, normalised):
+def test_outputs_and_gradients_equal_autograd(sizes, n, activation):
     weights, inputs, errors = draw(sizes, n)
     w, x = exact(weights), exact(inputs)
-    expected = reference(w, sizes, normalised, x)
-    arguments = (weights, np.array(sizes), normalised, inputs)
+    expected = reference(w, sizes, activation, x)
+    arguments = (weights, np.array(sizes), activation, inputs)
     np.testing.assert_allclose(dense.outputs(*arguments), expected.detach(), atol=1e-5)
     values, slopes = dense.input_slopes(*arguments, 1, 3)
     np.testing.assert_allclose(values, expected[:, 0].detach(), atol=1e-5)

@@ -183,14 +183,15 @@ def test_a_stock_actor_with_its_own_extractor_keeps_it(space, tmp_path):
 
 
 def test_the_callback_route_gives_the_same_weights():
-    ours = PPO("MlpPolicy", guess(), **QUICK).learn(256, callback=NeuralTDCallback())
-    stock = sb3.PPO(NeuralTDPolicy, guess(), **QUICK).learn(256, callback=NeuralTDCallback())
+    given = QUICK | {"gae_lambda": 0.95, "policy_kwargs": {"features_extractor_class": Extractor}}  # nothing is left to choose
+    ours = PPO("MlpPolicy", guess(), **given).learn(256, callback=NeuralTDCallback())
+    stock = sb3.PPO(NeuralTDPolicy, guess(), **given).learn(256, callback=NeuralTDCallback())
     assert same(ours.policy.state_dict(), stock.policy.state_dict())
 
 
 def test_the_actor_starts_as_stock_does_and_the_optimizer_holds_nothing_else():
-    stock = dict(sb3.PPO("MlpPolicy", guess(), **QUICK).policy.named_parameters())
-    ours = dict(PPO("MlpPolicy", guess(), **QUICK).policy.named_parameters())
+    stock = dict(sb3.PPO("MlpPolicy", guess(action_space=THREE), **QUICK).policy.named_parameters())
+    ours = dict(PPO("MlpPolicy", guess(action_space=THREE), **QUICK).policy.named_parameters())
     assert same(ours, {name: weights for name, weights in stock.items() if "value" not in name})
 
 

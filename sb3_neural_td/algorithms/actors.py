@@ -124,7 +124,7 @@ class CompiledActor:
             and StandardFeatures.suits(actor.observation_space)
             and len(body) % 2 == 0
             and activations in ({nn.ReLU}, {NormalizedReLU}, set())
-            and are_plain(layers + heads)
+            and are_plain([*layers, *heads])
             and all(map(is_plain, actor.parameters()))
             and not any(is_altered(module) for module in actor.modules())
         )

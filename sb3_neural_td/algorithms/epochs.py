@@ -139,11 +139,9 @@ def plain_layers(policy: ActorCriticPolicy) -> CompiledLayers | None:
         and not any(map(is_altered, modules))
         and not any(callable(getattr(type(policy), name, None)) for name in vars(policy))
     )
-    return (
-        CompiledLayers([[cast(nn.Linear, layer)] for layer in layers], activation)
-        if plain and activation is not None
-        else None
-    )
+    if activation is None or not plain:
+        return None
+    return CompiledLayers([[cast(nn.Linear, layer)] for layer in layers], activation)
 
 
 class Epochs:
@@ -183,13 +181,8 @@ class Epochs:
     def _batches(self) -> Iterator[Batch]:
         rows = next(self.model.rollout_buffer.get(None))
         features = cast(th.Tensor, self.model.policy.extract_features(rows.observations))
-        columns = (
-            self.read(features),
-            rows.actions,
-            rows.old_log_prob,
-            rows.advantages,
-            (rows.returns - rows.old_values) ** 2,
-        )
+        errors = rows.returns - rows.old_values
+        columns = (self.read(features), rows.actions, rows.old_log_prob, rows.advantages, errors**2)
         arrays = [np.ascontiguousarray(column.numpy(), np.float32) for column in columns]
         size = self.model.batch_size or len(features)
         return (Batch(*[array[at : at + size] for array in arrays]) for at in range(0, len(features), size))

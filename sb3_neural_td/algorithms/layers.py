@@ -1,5 +1,6 @@
 """Torch's linear layers, run and differentiated by the compiled kernel."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -42,7 +43,7 @@ class CompiledLayers:
         return [gradient[place] for place in self.places]
 
 
-def are_plain(layers: list[nn.Module]) -> bool:
+def are_plain(layers: Sequence[object]) -> bool:
     """Whether the kernel can train all these layers."""
     return all(type(layer) is nn.Linear and layer.bias is not None for layer in layers)
 

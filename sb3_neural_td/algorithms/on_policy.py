@@ -118,7 +118,7 @@ class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):
     def chooses_gae_lambda(self) -> bool:
         """Whether ``gae_lambda`` follows the data. It does unless the script gives or changes it, or there are images."""
         is_silent = self._is_free("gae_lambda") and self.rollout_buffer.gae_lambda == self.gae_lambda
-        return is_silent and self._has_stock_buffer() and not any(map(is_image, subspaces(self.observation_space)))
+        return is_silent and not any(map(is_image, subspaces(self.observation_space)))
 
     def _maybe_recommend_cpu(self, mlp_class_name: str = NeuralTDPolicy.__name__) -> None:
         super()._maybe_recommend_cpu(mlp_class_name)

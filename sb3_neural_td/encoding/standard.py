@@ -88,7 +88,7 @@ class StandardEncoder(Encoder):
 
     def _load_from_state_dict(self, state: dict[str, th.Tensor], prefix: str, *args: Any) -> None:
         if f"{prefix}n_fitted" in state:
-            state.setdefault(f"{prefix}clip", th.tensor(CLIP))  # release 0.3.0 saved none
+            state.setdefault(f"{prefix}clip", th.tensor(CLIP))  # format 3 has none
         super()._load_from_state_dict(state, prefix, *args)
 
     def forward(self, parts: Sequence[Array], n: int, states: np.ndarray | None = None) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 #: docs/architecture.md lists the formats
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 DRAFT_PREFIX = ".saving-"
 #: Seconds after which a draft that nobody writes to is taken for what a killed save left behind
 ABANDONED = 3600

@@ -35,7 +35,7 @@ MOST_INPUTS = 64
 POLICY_MEMORY = 2048
 RIDGE = 4.0
 #: In radians for each unit of an action
-ACTION_WAVES = np.array([0.1, 0.3, 0.8, 2.0])
+ACTION_WAVES = np.array([0.8, 2.0])
 TINY = 1e-30
 
 
@@ -162,11 +162,12 @@ def action_numbers(actions: np.ndarray) -> np.ndarray:
     """
     (n, numbers) for actions whose space is not known, and that may be categories stored as floats.
 
-    Slow waves of an entry follow its size, and fast ones tell nearby categories apart.
+    Each entry is standardised, and comes with waves of it, which tell categories apart where the number only orders them.
     """
     flat = actions.reshape(len(actions), -1).astype(np.float64)
     angles = (flat[:, :, None] * ACTION_WAVES).reshape(len(flat), -1)
-    return np.concatenate([np.sin(angles), np.cos(angles)], 1)
+    waves = np.concatenate([np.sin(angles), np.cos(angles)], 1) / np.sqrt(len(ACTION_WAVES))
+    return np.concatenate([standardise(flat, flat.mean(0), flat.std(0)), waves], 1)
 
 
 def _unit(array: np.ndarray) -> np.ndarray:
