@@ -17,10 +17,19 @@ RUNS = [
 ]
 
 
+def ours(run: Run) -> Run:
+    """On vectors, ours has no wrapper and no arguments."""
+    return (
+        replace(run, library=OURS)
+        if run.env_id == catch.ENV_ID
+        else Run(OURS, run.algorithm, run.env_id, run.steps, run.n_envs)
+    )
+
+
 def returns() -> None:
     table("Algorithm", "Task", "Steps", "Stock final", "Neural TD final")
     for run in RUNS:
-        finals = (final_cell(replace(run, library=library).curves(SEEDS)) for library in (STOCK, OURS))
+        finals = (final_cell(each.curves(SEEDS)) for each in (run, ours(run)))
         row(run.algorithm, run.env_id.split(":")[-1], f"{run.steps:,}", *finals)
 
 
@@ -28,7 +37,7 @@ def time() -> None:
     table("Algorithm", "Task", "Stock, µs a step", "Neural TD", "Ratio")
     for run in RUNS:
         steps = 2048 if run.env_id == catch.ENV_ID else 8192
-        print(learning.time_ratio(replace(run, library=OURS), run, steps, steps), flush=True)
+        print(learning.time_ratio(ours(run), run, steps, steps), flush=True)
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ N_BINS = 50
 #: A one-env run's deterministic policy is tested at this interval, on so many episodes
 TEST_EVERY = 100_000
 TEST_EPISODES = 10
+COLORS = {"stock": "0.45", "control": "tab:blue", "Neural TD": "tab:orange"}
 STOCK, OURS = "stable_baselines3", "sb3_neural_td"
 
 
@@ -146,13 +147,13 @@ class Curves:
 
     def per_seed(self) -> np.ndarray:
         """Mean return in each bin, interpolated where no episode ended."""
-        bins = np.arange(N_BINS)
+        bins = np.arange(self.sums.shape[1])
         pairs = zip(self.sums, self.counts, strict=True)
         return np.array([np.interp(bins, bins[n > 0], total[n > 0] / n[n > 0]) for total, n in pairs])
 
     def final(self) -> float:
         """Mean training return over the last fifth of the run."""
-        last = np.s_[:, -N_BINS // 5 :]
+        last = np.s_[:, -self.sums.shape[1] // 5 :]
         return float(np.mean(self.sums[last].sum(1) / self.counts[last].sum(1)))
 
     def resample(self, rng: np.random.Generator) -> "Curves":
@@ -231,11 +232,12 @@ def zoo_run(algorithm: str, env_id: str) -> Run:
 def plot(panels: dict[str, tuple[int, dict[str, Curves]]], path: Path, columns: int = 3) -> None:
     """One panel a task: the mean over seeds, and a 95% bootstrap band."""
     figure = Figure(figsize=(3.4 * columns, 2.5 * -(-len(panels) // columns)), layout="constrained")
-    rng, colors = np.random.default_rng(0), ("0.45", "tab:orange", "tab:blue", "tab:cyan")
+    rng = np.random.default_rng(0)
     for i, (title, (steps, lines)) in enumerate(panels.items()):
         axes = figure.add_subplot(-(-len(panels) // columns), columns, i + 1, title=title, xlabel="thousands of steps")
         x = (np.arange(N_BINS) + 0.5) * steps / N_BINS / 1000
-        for (label, curves), color in zip(lines.items(), colors, strict=False):
+        for label, curves in lines.items():
+            color = COLORS[label]
             y = curves.per_seed()
             band = np.percentile(y[rng.integers(len(y), size=(500, len(y)))].mean(1), [2.5, 97.5], axis=0)
             axes.plot(x, y.mean(0), label=label, color=color)

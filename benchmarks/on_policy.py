@@ -2,7 +2,10 @@
 
 from dataclasses import replace
 
-from benchmarks.learning import OURS, STOCK, Run
+import numpy as np
+
+from benchmarks import learning
+from benchmarks.learning import DOCS, OURS, STOCK, Curves, Run, final_cell, row, table
 
 CUSTOM = "benchmarks.custom_tasks:"
 STEPS = {
@@ -14,6 +17,10 @@ STEPS = {
     "HalfCheetah-v5": 150_000,
     "Walker2d-v5": 150_000,
 } | {f"{CUSTOM}{name}-v0": 60_000 for name in ("Trading", "Inventory", "HiddenOrders", "Battery", "DoorKey")}
+UNTUNED = ("Acrobot-v1", "LunarLander-v3", "Walker2d-v5", f"{CUSTOM}Inventory-v0", f"{CUSTOM}Battery-v0")
+ZOO_STEPS = {"CartPole-v1": 100_000, "Acrobot-v1": 150_000, "Pendulum-v1": 100_000, "MountainCar-v0": 300_000}
+ABLATION_TASKS = ("Pendulum-v1", "HalfCheetah-v5", f"{CUSTOM}Trading-v0", f"{CUSTOM}HiddenOrders-v0")
+ABLATION_STEPS = 40_000
 LONG_TASKS = ("Hopper-v5", "Walker2d-v5", "HalfCheetah-v5")
 LONG_STEPS = 1_000_000
 N_ENVS = 8
@@ -45,3 +52,122 @@ def control(algorithm: str, env_id: str) -> Run:
         candidates = (best, replace(best, kwargs=best.kwargs | change))
         best = max(candidates, key=lambda run: run.curves(FIRST_SEEDS).per_seed().mean())
     return best
+
+
+def name_of(env_id: str) -> str:
+    return env_id.removeprefix(CUSTOM).removesuffix("-v0")
+
+
+def counted_speed_up(baseline: Curves, mine: Curves) -> float:
+    """A speed-up for any task. If only one side learns it gets the limit, and if ours never catches up the roles are swapped."""
+    if not learning.learns(baseline):
+        return MOST_SPEED_UP if learning.learns(mine) and mine.final() > baseline.final() else 1.0
+    if not learning.learns(mine):
+        return 1 / MOST_SPEED_UP
+    ratio = learning.speed_up(baseline, mine) or min(1 / max(learning.speed_up(mine, baseline), 1 / MOST_SPEED_UP), 1)
+    return float(np.clip(ratio, 1 / MOST_SPEED_UP, MOST_SPEED_UP))
+
+
+def median_cell(pairs: list[tuple[Curves, Curves]]) -> str:
+    """The median speed-up over the tasks. Its interval resamples the seeds within each task."""
+
+    def median(*curves: Curves) -> float:
+        return float(np.median([counted_speed_up(*curves[at : at + 2]) for at in range(0, len(curves), 2)]))
+
+    flat = [curves for pair in pairs for curves in pair]
+    return "**{:.1f}** [{:.1f}, {:.1f}]".format(median(*flat), *learning.interval(median, *flat))
+
+
+def verdict(mine: Curves, *baselines: Curves) -> str:
+    """Our final return beside the better baseline's, beyond the seeds' noise."""
+    best = max(baselines, key=Curves.final)
+    low, high = learning.interval(lambda first, second: first.final() - second.final(), mine, best)
+    return "above" if low > 0 else "**below**" if high < 0 else "level"
+
+
+def compare(algorithm: str) -> None:
+    table(algorithm, "Stock final", "Control final", "Neural TD final", "Ours is", "Speed-up", "The control's settings")
+    results = {}
+    for env_id in STEPS:
+        chosen = control(algorithm, env_id)
+        plain, careful, mine = (run.curves(SEEDS) for run in (stock(algorithm, env_id), chosen, ours(algorithm, env_id)))
+        settings = ", ".join(f"`{name}={value}`" for name, value in chosen.kwargs.items())
+        finals = map(final_cell, (plain, careful, mine))
+        row(name_of(env_id), *finals, verdict(mine, plain, careful), f"{counted_speed_up(careful, mine):.1f}", settings)
+        results[env_id] = {"stock": plain, "control": careful, "Neural TD": mine}
+    for title, baseline, tasks in (
+        ("against the control", "control", STEPS),
+        ("on the untuned tasks", "control", UNTUNED),
+        ("against stock", "stock", STEPS),
+    ):
+        pairs = [(results[env_id][baseline], results[env_id]["Neural TD"]) for env_id in tasks]
+        row(f"**median {title}**", "", "", "", "", median_cell(pairs), "")
+    panels = {name_of(env_id): (STEPS[env_id], curves) for env_id, curves in results.items()}
+    learning.plot(panels, DOCS / f"{algorithm.lower()}.png", columns=4)
+
+
+def ppo() -> None:
+    compare("PPO")
+
+
+def a2c() -> None:
+    compare("A2C")
+
+
+def long_runs(env_id: str) -> tuple[Run, Run]:
+    """The control has SB3's own rollout, which is made for runs of this length, and the gae_lambda that the short runs chose."""
+    kwargs = control("PPO", env_id).kwargs | STOCK_ROLLOUT["PPO"]
+    return Run(STOCK, "PPO", env_id, LONG_STEPS, N_ENVS, True, kwargs), replace(ours("PPO", env_id), steps=LONG_STEPS)
+
+
+def long() -> None:
+    table("PPO, 1,000,000 steps", "Control final", "Neural TD final", "Ratio", "Speed-up")
+    panels = {}
+    for env_id in LONG_TASKS:
+        careful, mine = (run.curves(FIRST_SEEDS) for run in long_runs(env_id))
+        ratio = mine.final() / careful.final()
+        row(env_id, final_cell(careful), final_cell(mine), f"{ratio:.2f}", f"{counted_speed_up(careful, mine):.1f}")
+        panels[env_id] = (LONG_STEPS, {"control": careful, "Neural TD": mine})
+    learning.plot(panels, DOCS / "ppo-long.png")
+
+
+def zoo() -> None:
+    """The Zoo's million-step runs, which have no schedules, are cut short."""
+    table("RL Zoo's PPO settings", "Steps", "Stock", "Neural TD", "Speed-up")
+    for env_id, steps in ZOO_STEPS.items():
+        run = replace(learning.zoo_run("PPO", env_id), steps=steps)
+        plain, mine = (replace(run, library=library).curves(SEEDS[:3]) for library in (STOCK, OURS))
+        row(env_id, f"{steps:,}", final_cell(plain), final_cell(mine), f"{counted_speed_up(plain, mine):.1f}")
+
+
+def ablation() -> None:
+    """Mean return over the whole of a short run, which rises with the speed of learning."""
+    variants = {
+        "defaults": {},
+        "`gae_lambda=0.95`": {"gae_lambda": 0.95},
+        "`gae_lambda=0.8`": {"gae_lambda": 0.8},
+        "`n_steps=256`": {"n_steps": 256},
+        "`log_std_init=0`": {"policy_kwargs": {"log_std_init": 0}},
+        '`critic_type="Q"`': {"policy_kwargs": {"critic_type": "Q"}},
+        "no ball (`radius=1e9`)": {"policy_kwargs": {"critic_kwargs": {"radius": 1e9}}},
+        "no average (`averaging=0`)": {"policy_kwargs": {"critic_kwargs": {"averaging": 0}}},
+    }
+    table("PPO", *map(name_of, ABLATION_TASKS))
+    for name, kwargs in variants.items():
+        runs = [Run(OURS, "PPO", env_id, ABLATION_STEPS, N_ENVS, False, kwargs) for env_id in ABLATION_TASKS]
+        areas = [run.curves(SEEDS[:3]).per_seed().mean(1) for run in runs]
+        row(name, *(f"{area.mean():.0f} ± {area.std(ddof=1) / np.sqrt(len(area)):.0f}" for area in areas))
+
+
+def time() -> None:
+    """Default arguments on both sides."""
+    table("Algorithm", "Task", "Stock, µs a step", "Neural TD", "Ratio")
+    for algorithm in STOCK_ROLLOUT:
+        for env_id, n_envs in (("CartPole-v1", 1), ("CartPole-v1", 8), ("Pendulum-v1", 8), ("HalfCheetah-v5", 8)):
+            runs = [Run(library, algorithm, env_id, 0, n_envs) for library in (OURS, STOCK)]
+            line = learning.time_ratio(*runs, steps=16_384, warm_up=2048)
+            print(line.replace(env_id, f"{env_id}, {n_envs} envs" if n_envs > 1 else f"{env_id}, one env"), flush=True)
+
+
+if __name__ == "__main__":
+    learning.run_command(__doc__, ppo, a2c, long, zoo, ablation, time)

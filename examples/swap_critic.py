@@ -12,7 +12,7 @@ parser.add_argument("--steps", type=int, default=60_000)
 args = parser.parse_args()
 
 env = make_vec_env("Pendulum-v1", n_envs=8, seed=0)
-model = PPO("MlpPolicy", env, n_steps=256, seed=0).learn(args.steps)
+model = PPO("MlpPolicy", env, seed=0).learn(args.steps)
 mean, spread = evaluate_policy(model, env)
 print(f"Return: {mean:.0f} ± {spread:.0f}")
 print("V(upright), V(hanging):", model.critic.predict([[1, 0, 0], [-1, 0, 0]]).round())

@@ -81,7 +81,8 @@ def run(tmp_path, monkeypatch, capsys):
 
 
 def test_demo(run, tmp_path):
-    assert len(re.findall(r"PPO: return -\d+", run("demo.py", "--steps 2000"))) == 2
+    results = re.findall(r"steps: (\S+) \[(\S+), (\S+)\]", run("demo.py", "--seconds 0.2"))
+    assert len(results) == 4 and all(float(low) <= float(value) <= float(high) < 0 for value, low, high in results)
     assert (tmp_path / "out" / "demo.png").stat().st_size > 1000
 
 
