@@ -24,12 +24,11 @@ docs: .venv/installed
 sabotage: .venv/installed
 	for part in learning averaging projection; do OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --sabotage=$$part || exit 1; done
 
-# The lower bounds of setup.cfg, but for torch's
-OLDEST = stable-baselines3==2.7.0 sb3-contrib==2.7.0 gymnasium==1.1.0 numba==0.61.0 numpy==1.26.4 scipy==1.11.1 joblib==1.4.0
+# The lower bounds of setup.cfg. On Linux, that torch brings gigabytes of CUDA libraries.
+OLDEST = torch==2.4.0 stable-baselines3==2.7.0 sb3-contrib==2.7.0 gymnasium==1.1.0 numba==0.61.0 numpy==1.26.4 scipy==1.11.1 joblib==1.4.0
 
 test-oldest:
 	$(PYTHON) -m venv out/oldest
-	out/oldest/bin/pip install -q torch==2.13.0
 	out/oldest/bin/pip install -q -e ".[dev]" $(OLDEST)
 	OMP_NUM_THREADS=1 out/oldest/bin/pytest -q -n 2
 

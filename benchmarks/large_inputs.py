@@ -19,11 +19,8 @@ RUNS = [
 
 def ours(run: Run) -> Run:
     """On vectors, ours has no wrapper and no arguments."""
-    return (
-        replace(run, library=OURS)
-        if run.env_id == catch.ENV_ID
-        else Run(OURS, run.algorithm, run.env_id, run.steps, run.n_envs)
-    )
+    mine = replace(run, library=OURS)
+    return mine if run.env_id == catch.ENV_ID else replace(mine, normalize=False, kwargs={})
 
 
 def returns() -> None:

@@ -59,7 +59,7 @@ def name_of(env_id: str) -> str:
 
 
 def counted_speed_up(baseline: Curves, mine: Curves) -> float:
-    """A speed-up for any task. If only one side learns it gets the limit, and if ours never catches up the roles are swapped."""
+    """A speed-up for any task. If only one side learns it gets the limit. If ours never catches up, the roles swap."""
     if not learning.learns(baseline):
         return MOST_SPEED_UP if learning.learns(mine) and mine.final() > baseline.final() else 1.0
     if not learning.learns(mine):
@@ -115,7 +115,7 @@ def a2c() -> None:
 
 
 def long_runs(env_id: str) -> tuple[Run, Run]:
-    """The control has SB3's own rollout, which is made for runs of this length, and the gae_lambda that the short runs chose."""
+    """The control has SB3's own rollout, which is made for long runs, and the gae_lambda that the short runs chose."""
     kwargs = control("PPO", env_id).kwargs | STOCK_ROLLOUT["PPO"]
     return Run(STOCK, "PPO", env_id, LONG_STEPS, N_ENVS, True, kwargs), replace(ours("PPO", env_id), steps=LONG_STEPS)
 
