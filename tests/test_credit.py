@@ -5,6 +5,7 @@ from collections import deque
 import gymnasium as gym
 import numpy as np
 import pytest
+import stable_baselines3
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
@@ -123,6 +124,9 @@ def test_a_lambda_that_the_script_gives_is_kept(tmp_path):
     model.save(tmp_path / "model")
     assert model.chooses_gae_lambda and PPO.load(tmp_path / "model").chooses_gae_lambda
     assert not PPO.load(tmp_path / "model", gae_lambda=0.95).chooses_gae_lambda
+    stable_baselines3.A2C("MlpPolicy", steady()).save(tmp_path / "stock")
+    assert not A2C.load(tmp_path / "stock").chooses_gae_lambda
+    assert A2C.load(tmp_path / "stock", steady(), gae_lambda="auto").learn(10).chooses_gae_lambda
     assert not PPO("MlpPolicy", steady(observation_space=PICTURE)).chooses_gae_lambda
     model.rollout_buffer.gae_lambda = 0.9
     assert not model.chooses_gae_lambda

@@ -8,6 +8,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_neural_td import A2C, PPO, contrib
 from sb3_neural_td.algorithms import on_policy
@@ -45,6 +46,19 @@ def test_the_actor_learns_in_any_units(algorithm, factor, offset):
     model = algorithm("MlpPolicy", in_units(factor, offset), seed=0, **given).learn(3000)
     actions = model.predict(np.float32(STATES * factor + offset), deterministic=True)[0]
     assert np.abs(actions - STATES).mean() < 0.2  # a constant action has 0.56
+
+
+@pytest.mark.parametrize("net_arch", [[], [32]])
+def test_a_linear_actor_and_one_with_a_prior_are_sized_too(net_arch):
+    model = PPO("MlpPolicy", guess(), learning_rate=3e-3, seed=0, policy_kwargs={"net_arch": net_arch})
+    model.policy.action_net.bias.data[0] = 0.1
+    assert np.abs(model.learn(2000).predict(SHOWN, deterministic=True)[0] - STATES).mean() < 0.2
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, VecNormalize])
+def test_rounding_noise_is_not_magnified(wrap):
+    model = PPO("MlpPolicy", wrap(in_units(1e-9, 0)), seed=0).learn(1024)
+    assert model.policy.mlp_extractor.policy_net[0].weight.abs().max() < 1
 
 
 def test_the_weights_alone_are_the_whole_actor():

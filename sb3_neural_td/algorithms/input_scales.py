@@ -25,12 +25,16 @@ RENEWAL_SHARE = 0.25
 RENEWAL_ROWS = 16_384
 #: A spread below this share of the mean is lost in float32
 ROUNDING = 1e-5
+#: A smaller spread is taken for rounding noise. Weights that were sized to it would make a tiny change in the input decisive.
+NOISE = 1e-6
+#: No input is magnified more than ``VecNormalize`` would
+LEAST_SPREAD = 1e-4
 #: Weights that were sized for a narrow input would saturate the layer once it widens, so they shrink with any greater growth
 MOST_GROWTH = 3.0
 
 
 def first_layer(policy: ActorCriticPolicy) -> nn.Linear | None:
-    """The actor's first hidden layer, if it reads the observation's numbers as they are."""
+    """The actor's first layer, if it reads the observation's numbers as they are."""
     parts = subspaces(policy.observation_space)
     if any(map(is_image, parts)) or not count_numbers(parts):
         return None
@@ -39,7 +43,8 @@ def first_layer(policy: ActorCriticPolicy) -> nn.Linear | None:
         return None
     if type(policy.mlp_extractor) is not MlpExtractor:
         return None
-    layer = next(iter(policy.mlp_extractor.policy_net), None)
+    shares_inputs = getattr(policy, "use_sde", False)  # with no hidden layer, gSDE's noise reads the same inputs as the head
+    layer = next(iter(policy.mlp_extractor.policy_net), None if shares_inputs else policy.action_net)
     return layer if type(layer) is nn.Linear and layer.bias is not None else None
 
 
@@ -78,7 +83,8 @@ class InputScales:
         self.renew_at = self.n_rows + min(RENEWAL_SHARE * self.n_rows, RENEWAL_ROWS)
         mean, spread = robust_moments(sample)
         spread = np.maximum(spread, bulk_of(sample).spread / CLIP)  # so that a rare flag is not huge
-        return Moments(mean, np.where(spread > ROUNDING * np.abs(mean), spread, 0.0))
+        varies = spread > np.maximum(ROUNDING * np.abs(mean), NOISE)
+        return Moments(mean, np.where(varies, np.maximum(spread, LEAST_SPREAD), 0.0))
 
     def follow(self, policy: ActorCriticPolicy, layer: nn.Linear, features: np.ndarray) -> np.ndarray:
         """
@@ -145,6 +151,8 @@ def _write(layer: nn.Linear, weight: np.ndarray, bias: np.ndarray) -> None:
 
 
 def _weights_of(policy: ActorCriticPolicy) -> th.Tensor:
-    """A copy of all but the exploration noise, which a script may set without training."""
-    modules = (policy.mlp_extractor.policy_net, policy.action_net)
-    return th.cat([weights.detach().flatten().cpu().float() for module in modules for weights in module.parameters()])
+    """A copy of all but the exploration noise and the head's bias, which a script may set without training."""
+    head = [weights for name, weights in policy.action_net.named_parameters() if name != "bias"]
+    return th.cat(
+        [weights.detach().flatten().cpu().float() for weights in (*policy.mlp_extractor.policy_net.parameters(), *head)]
+    )

@@ -87,8 +87,13 @@ class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):
         "CnnPolicy": NeuralTDCnnPolicy,
         "MultiInputPolicy": NeuralTDMultiInputPolicy,
     }
+    #: The script has passed ``gae_lambda="auto"``
+    asks_for_lambda = False
 
     def _setup_model(self) -> None:
+        if self.gae_lambda == "auto":
+            self.asks_for_lambda = True
+            self.gae_lambda = _stock_default(type(self), "gae_lambda")
         super()._setup_model()
         self._input_scales = InputScales(self.policy, is_random=self._has_default_policy())
         owner = own_values_class(self.policy, ActorCriticMixin, self.stock_policy)
@@ -117,8 +122,9 @@ class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):
     @property
     def chooses_gae_lambda(self) -> bool:
         """Whether ``gae_lambda`` follows the data. It does unless the script gives or changes it, or there are images."""
-        is_silent = self._is_free("gae_lambda") and self.rollout_buffer.gae_lambda == self.gae_lambda
-        return is_silent and not any(map(is_image, subspaces(self.observation_space)))
+        is_ours = self.asks_for_lambda or self._is_free("gae_lambda")
+        is_unchanged = self.gae_lambda == self.rollout_buffer.gae_lambda == _stock_default(type(self), "gae_lambda")
+        return is_ours and is_unchanged and not any(map(is_image, subspaces(self.observation_space)))
 
     def _maybe_recommend_cpu(self, mlp_class_name: str = NeuralTDPolicy.__name__) -> None:
         super()._maybe_recommend_cpu(mlp_class_name)
@@ -143,7 +149,8 @@ class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):
             feeder.learn_from_buffer()
         policy = uncompiled(self.policy)
         layer = first_layer(policy)
-        if layer is None or not self._trains(layer):
+        is_normalized = bool(policy.units.keys)  # by VecNormalize
+        if layer is None or is_normalized or not self._trains(layer):
             self._train_actor(None)
             return
         factors = self._input_scales.follow(policy, layer, self._rollout_features().numpy(force=True))
