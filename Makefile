@@ -25,7 +25,8 @@ sabotage: .venv/installed
 	for part in learning averaging projection; do OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --sabotage=$$part || exit 1; done
 
 # The lower bounds of setup.cfg. On Linux, that torch brings gigabytes of CUDA libraries.
-OLDEST = torch==2.4.0 stable-baselines3==2.7.0 sb3-contrib==2.7.0 gymnasium==1.1.0 numba==0.61.0 numpy==1.26.4 scipy==1.11.1 joblib==1.4.0
+OLDEST = torch==2.8.0 stable-baselines3==2.7.0 sb3-contrib==2.7.0 gymnasium==1.1.0 numba==0.61.0 numpy==1.26.4 scipy==1.11.1 joblib==1.4.0 \
+	h5py==3.9.0 pandas==2.1.0 pyarrow==14.0.1
 
 test-oldest:
 	$(PYTHON) -m venv out/oldest

@@ -79,21 +79,28 @@ def median_cell(pairs: list[tuple[Curves, Curves]]) -> str:
 
 
 def verdict(mine: Curves, *baselines: Curves) -> str:
-    """Our final return beside the better baseline's, beyond the seeds' noise."""
+    """Our final return beside the best baseline's, beyond the seeds' noise."""
     best = max(baselines, key=Curves.final)
     low, high = learning.interval(lambda first, second: first.final() - second.final(), mine, best)
     return "above" if low > 0 else "**below**" if high < 0 else "level"
 
 
 def compare(algorithm: str) -> None:
-    table(algorithm, "Stock final", "Control final", "Neural TD final", "Ours is", "Speed-up", "The control's settings")
+    table(algorithm, "Stock", "With `VecNormalize`", "Control", "Neural TD", "Ours is", "Speed-up", "The control's settings")
     results = {}
     for env_id in STEPS:
         chosen = control(algorithm, env_id)
         plain, careful, mine = (run.curves(SEEDS) for run in (stock(algorithm, env_id), chosen, ours(algorithm, env_id)))
         settings = ", ".join(f"`{name}={value}`" for name, value in chosen.kwargs.items())
-        finals = map(final_cell, (plain, careful, mine))
-        row(name_of(env_id), *finals, verdict(mine, plain, careful), f"{counted_speed_up(careful, mine):.1f}", settings)
+        wrapped = replace(stock(algorithm, env_id), normalize=True).curves(SEEDS)  # it may end above the control
+        finals = map(final_cell, (plain, wrapped, careful, mine))
+        row(
+            name_of(env_id),
+            *finals,
+            verdict(mine, plain, wrapped, careful),
+            f"{counted_speed_up(careful, mine):.1f}",
+            settings,
+        )
         results[env_id] = {"stock": plain, "control": careful, "Neural TD": mine}
     for title, baseline, tasks in (
         ("against the control", "control", STEPS),
@@ -101,7 +108,7 @@ def compare(algorithm: str) -> None:
         ("against stock", "stock", STEPS),
     ):
         pairs = [(results[env_id][baseline], results[env_id]["Neural TD"]) for env_id in tasks]
-        row(f"**median {title}**", "", "", "", "", median_cell(pairs), "")
+        row(f"**median {title}**", "", "", "", "", "", median_cell(pairs), "")
     panels = {name_of(env_id): (STEPS[env_id], curves) for env_id, curves in results.items()}
     learning.plot(panels, DOCS / f"{algorithm.lower()}.png", columns=4)
 

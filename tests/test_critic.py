@@ -139,7 +139,7 @@ def test_export_with_a_dynamic_batch(exporter, depth, tmp_path):
     else:
         program = th.export.export(critic, example, dynamic_shapes=[{0: th.export.Dim("n")}] * 2)
     if exporter == "onnx":
-        th.onnx.export(program, f=path, verbose=False)
+        th.onnx.export(program, f=path, dynamo=True, verbose=False)
     if exporter == "torch":
         values = program.module()(*map(th.as_tensor, inputs.values()))
     else:

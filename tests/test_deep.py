@@ -155,6 +155,8 @@ def test_it_exports_with_a_dynamic_batch(tmp_path):
     critic.fit(data)
     inputs = {"observations": data.observations, "actions": data.actions}
     example = tuple(th.as_tensor(column[:5]) for column in inputs.values())
-    th.onnx.export(critic, example, tmp_path / "q.onnx", dynamic_shapes=[{0: th.export.Dim("n")}] * 2, verbose=False)
+    th.onnx.export(
+        critic, example, tmp_path / "q.onnx", dynamic_shapes=[{0: th.export.Dim("n")}] * 2, dynamo=True, verbose=False
+    )
     (values,) = onnxruntime.InferenceSession(tmp_path / "q.onnx").run(None, inputs)
     np.testing.assert_allclose(values, critic.predict(*inputs.values()), atol=1e-4)

@@ -136,7 +136,7 @@ class Values(th.nn.Module):
 
 def test_onnx_export_of_the_values(tmp_path):
     module, obs = Values(make(PPO).learn(128).policy).eval(), th.linspace(-1, 1, 5)[:, None]
-    th.onnx.export(module, (obs[:2],), tmp_path / "v.onnx", dynamic_shapes={"obs": {0: "batch"}}, verbose=False)
+    th.onnx.export(module, (obs[:2],), tmp_path / "v.onnx", dynamic_shapes={"obs": {0: "batch"}}, dynamo=True, verbose=False)
     (exported,) = onnxruntime.InferenceSession(tmp_path / "v.onnx").run(None, {"obs": obs.numpy()})
     assert exported == pytest.approx(module(obs).detach().numpy(), abs=1e-4)
 

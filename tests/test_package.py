@@ -136,3 +136,17 @@ def test_files_of_format_3_predict_as_they_did():
     for critic in (dqn.critic, NeuralTDCritic.load(FIXTURES / "format_3_critic.pt")):
         assert critic.action_values(expected["cartpole"]).ravel() == pytest.approx(expected["dqn"], rel=1e-4)
     assert ppo.critic.predict(expected["cartpole"]) == pytest.approx(expected["ppo"], rel=1e-4)
+
+
+@needs_numpy_2
+def test_files_of_format_4_predict_as_they_did():
+    expected = json.loads((FIXTURES / "format_4.json").read_text())
+    observations = np.float32(expected["pendulum"])
+    models = {name: getattr(sb3_neural_td, name.upper()).load(FIXTURES / f"format_4_{name}.zip") for name in ("ppo", "sac")}
+    for name, actions in (("ppo", None), ("sac", expected["torques"])):
+        chosen = models[name].predict(observations, deterministic=True)[0]
+        assert chosen.ravel() == pytest.approx(expected[f"{name}_actions"], abs=1e-5)
+        assert models[name].critic.predict(observations, actions) == pytest.approx(expected[name], rel=1e-4)
+    assert models["ppo"].chooses_gae_lambda
+    critic = NeuralTDCritic.load(FIXTURES / "format_4_critic.pt")
+    assert critic.predict(expected["far"]) == pytest.approx(expected["critic"], abs=1e-4)

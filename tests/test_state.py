@@ -51,7 +51,7 @@ def test_arithmetic_on_the_state_leaves_a_critic_that_learns(kind, change):
     (critic, data), (other, _) = trained(kind, 0), trained(kind, 1)
     state = critic.state_dict()
     assert all(tensor.is_floating_point() and tensor.numel() for tensor in state.values())
-    assert critic_format(state) == 3 and critic_format(state, "actor.") is None
+    assert critic_format(state) == 4 and critic_format(state, "actor.") is None
     th.manual_seed(0)
     critic.load_state_dict({name: change(tensor, other.state_dict()[name]) for name, tensor in state.items()})
     assert np.isfinite(critic.predict(data.observations, data.actions)).all()
