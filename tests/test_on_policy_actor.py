@@ -158,6 +158,20 @@ def test_ppos_rollout_is_short_only_where_the_script_is_silent(n_envs, given, n_
     assert model.n_steps == model.rollout_buffer.buffer_size == n_steps
 
 
+def test_the_clip_range_starts_wide_only_for_a_random_actor_and_a_silent_script(tmp_path):
+    def clip_range(model):
+        return model.learn(1, reset_num_timesteps=False).logger.name_to_value["train/clip_range"]
+
+    model = PPO("MlpPolicy", steady(), n_epochs=1)
+    assert clip_range(model) == pytest.approx(0.2 + 0.4 * np.exp(-512 / 30_000))
+    assert clip_range(model) == pytest.approx(0.2 + 0.4 * np.exp(-1024 / 30_000))
+    model.save(tmp_path / "model")
+    assert clip_range(PPO.load(tmp_path / "model", steady())) == 0.2
+    assert clip_range(PPO("MlpPolicy", steady(), n_epochs=1, clip_range=0.2)) == 0.2
+    model.clip_range = lambda _: 0.1
+    assert clip_range(model) == 0.1
+
+
 def test_other_defaults_yield_to_the_script_and_to_files(tmp_path):
     def settings(model):
         return model.n_steps, model.learning_rate, model.normalize_advantage, round(model.policy.log_std.exp().item(), 2)

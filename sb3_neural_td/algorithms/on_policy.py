@@ -7,15 +7,15 @@ from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import stable_baselines3 as sb3
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
-from stable_baselines3.common.type_aliases import MaybeCallback
-from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
+from stable_baselines3.common.utils import FloatSchedule, obs_as_tensor
 from stable_baselines3.ppo import ppo as stock_ppo
 from torch import nn
 
@@ -225,15 +225,29 @@ class PPO(_ChoosesSettings, sb3.PPO):
     """
     SB3's PPO with a Neural TD critic. It takes the stock arguments, and keeps each one that you give.
 
-    Where you give none, it chooses ``gae_lambda`` from the data, and for a plain actor on vectors also ``n_steps`` and
-    ``log_std_init``. ``policy_kwargs`` also takes ``critic_kwargs`` and ``critic_type``, as in :class:`NeuralTDPolicy`.
-    ``model.critic`` is a :class:`NeuralTDCritic` in the env's raw units.
+    Where you give none, it chooses ``gae_lambda`` from the data, and for a plain actor on vectors also ``n_steps``,
+    ``clip_range`` and ``log_std_init``. ``policy_kwargs`` also takes ``critic_kwargs`` and ``critic_type``, as in
+    :class:`NeuralTDPolicy`. ``model.critic`` is a :class:`NeuralTDCritic` in the env's raw units.
     """
 
     def _settings(self) -> dict[str, object]:
         return {"n_steps": silent.ppo_steps(self.n_envs, self.batch_size, stock=self.n_steps)}
 
+    def _clip_schedule(self) -> Schedule:
+        """Wider than stock's at first, if the script is silent and the actor is known to have begun at random."""
+        schedule = cast(Schedule, self.clip_range)
+        stock = _stock_default(type(self), "clip_range")
+        is_given = self.given_arguments is None or "clip_range" in self.given_arguments
+        is_silent = not is_given and schedule(0) == schedule(1) == stock
+        if is_silent and self._input_scales.was_sized and self._has_plain_actor():
+            return FloatSchedule(silent.ppo_clip_range(self._input_scales.n_rows, stock))
+        return schedule
+
     def _train_actor(self, layer: nn.Linear | None) -> None:
+        with set_for_now(self, clip_range=self._clip_schedule()):
+            self._run_epochs(layer)
+
+    def _run_epochs(self, layer: nn.Linear | None) -> None:
         """On the compiled kernel, unless a subclass, the policy or the buffer has parts that it would miss."""
         trains_as_stock = getattr(super(OnPolicyMixin, self).train, "__globals__", None) is vars(stock_ppo)
         is_stock = trains_as_stock and type(self.policy) in self.policy_aliases.values() and self._has_stock_buffer()

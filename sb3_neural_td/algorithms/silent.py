@@ -17,6 +17,11 @@ def ppo_steps(n_envs: int, batch_size: int | None, stock: int) -> int:
     return min(multiple * math.ceil(least / multiple), stock)
 
 
+def ppo_clip_range(n_rows: int, stock: float) -> float:
+    """:param n_rows: What the actor has learned from since its random start"""
+    return stock + ON_POLICY.clip_excess * math.exp(-n_rows / ON_POLICY.clip_fade)
+
+
 def a2c_steps(n_envs: int) -> int:
     return max(ON_POLICY.a2c_fewest_steps, math.ceil(ON_POLICY.a2c_rows / n_envs))
 
