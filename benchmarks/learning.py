@@ -53,7 +53,9 @@ class Run:
 
     def build(self, seed: int) -> BaseAlgorithm:
         kwargs = {"policy": "MlpPolicy"} | json.loads(json.dumps(self.kwargs))
-        env: Any = make_vec_env(self.env_id, self.n_envs, seed=seed)
+        # With SB3's render mode the lander simulates its exhaust, which is decoration and takes most of the time.
+        env_kwargs = {"render_mode": None} if self.env_id.startswith("LunarLander") else {}
+        env: Any = make_vec_env(self.env_id, self.n_envs, seed=seed, env_kwargs=env_kwargs)
         if self.normalize:
             env = VecNormalize(env, gamma=kwargs.get("gamma", 0.99))
         for name, value in kwargs.items():
@@ -102,8 +104,7 @@ class Run:
         return result
 
     def curves(self, seeds: range) -> "Curves":
-        results = [self.result(seed) for seed in seeds]
-        return Curves(*(np.array([result[key] for result in results]) for key in ("sum", "count")))
+        return Curves.of([self.result(seed) for seed in seeds])
 
     def seconds_per_step(self, steps: int, warm_up: int) -> float:
         """CPU time of ``steps`` steps that follow ``warm_up`` untimed ones."""
@@ -144,6 +145,11 @@ class Curves:
 
     sums: np.ndarray
     counts: np.ndarray
+
+    @classmethod
+    def of(cls, results: list[dict[str, Any]]) -> "Curves":
+        """From the result of each seed."""
+        return cls(*(np.array([result[key] for result in results]) for key in ("sum", "count")))
 
     def per_seed(self) -> np.ndarray:
         """Mean return in each bin, interpolated where no episode ended."""

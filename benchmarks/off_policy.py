@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from benchmarks import learning
-from benchmarks.learning import DOCS, OURS, STOCK, Run, final_cell, row, speed_up_cell, table
+from benchmarks.learning import DOCS, OURS, STOCK, Curves, Run, final_cell, row, speed_up_cell, table
 
-#: The defaults were tuned on seeds below 10
 SEEDS = range(100, 103)
+#: Ours runs on seeds that no tuning has seen
+OUR_SEEDS = range(200, 203)
 DQN_TASKS = ("CartPole-v1", "Acrobot-v1", "MountainCar-v0", "LunarLander-v3")
 DISCRETE_CUSTOM_TASKS = ("Trading", "Inventory", "HiddenOrders")
 #: Stock TD3, which is an improved DDPG, is the baseline of both
@@ -46,7 +47,7 @@ def speed() -> None:
         results = []
         for stock_run, run in pairs(algorithm):
             stock = stock_run.curves(SEEDS)
-            ours = run.curves(SEEDS[:2])
+            ours = run.curves(OUR_SEEDS[:2])
             row(algorithm, run.env_id, f"{run.steps:,}", final_cell(stock), final_cell(ours), speed_up_cell(stock, ours))
             panels[f"{algorithm} {run.env_id}"] = (run.steps, {"stock": stock, "Neural TD": ours})
             results.append((stock, ours))
@@ -58,14 +59,15 @@ def control() -> None:
     """Our average moves faster than stock's target network. Give stock a fast one too."""
     table("SAC", "Stock with `tau=0.05`", "Neural TD", "Speed-up")
     for stock_run, run in pairs("SAC"):
-        stock, ours = replace(stock_run, kwargs=stock_run.kwargs | {"tau": 0.05}).curves(SEEDS), run.curves(SEEDS[:2])
+        stock = replace(stock_run, kwargs=stock_run.kwargs | {"tau": 0.05}).curves(SEEDS)
+        ours = run.curves(OUR_SEEDS[:2])
         row(run.env_id, final_cell(stock), final_cell(ours), speed_up_cell(stock, ours))
 
 
 def lander() -> None:
     table("DQN on LunarLander-v3", "Return by 60,000 steps", "Each seed")
     run = Run(OURS, "DQN", "LunarLander-v3", 60_000)
-    seeds = range(100, 105)
+    seeds = range(OUR_SEEDS.start, OUR_SEEDS.start + 5)
     each = ", ".join(f"{run.curves(range(seed, seed + 1)).final():.0f}" for seed in seeds)
     row("Neural TD", final_cell(run.curves(seeds)), each)
 
@@ -80,10 +82,9 @@ def custom_pairs() -> list[tuple[Run, Run]]:
 
 def custom() -> None:
     table("Algorithm", "Task", "Steps", "Stock final", "Neural TD final")
-    for pair in custom_pairs():
-        run = pair[0]
-        seeds = SEEDS if run.algorithm == "DQN" else SEEDS[:1]
-        row(run.algorithm, run.env_id.split(":")[-1], f"{run.steps:,}", *(final_cell(each.curves(seeds)) for each in pair))
+    for stock_run, run in custom_pairs():
+        stock = stock_run.curves(SEEDS if run.algorithm == "DQN" else SEEDS[:1])
+        row(run.algorithm, run.env_id.split(":")[-1], f"{run.steps:,}", final_cell(stock), final_cell(run.curves(OUR_SEEDS)))
 
 
 def many_env_pairs() -> list[tuple[Run, Run]]:
@@ -97,7 +98,7 @@ def many_env_pairs() -> list[tuple[Run, Run]]:
 
 
 def many_envs() -> None:
-    """Default arguments on both sides."""
+    """Default arguments on both sides. The times are compared, so both sides run afresh."""
     table(
         "Algorithm",
         "Envs",
@@ -108,8 +109,9 @@ def many_envs() -> None:
         "Share of stock's time to reach its final",
     )
     for stock_run, run in many_env_pairs():
-        stock, ours = stock_run.curves(SEEDS[:1]), run.curves(SEEDS[:1])
-        ratio = run.result(SEEDS[0])["seconds"] / stock_run.result(SEEDS[0])["seconds"]
+        theirs, mine = (each.train(OUR_SEEDS[0]) for each in (stock_run, run))
+        stock, ours = Curves.of([theirs]), Curves.of([mine])
+        ratio = mine["seconds"] / theirs["seconds"]
         reached = np.flatnonzero((ours.counts[0] > 0) & (ours.per_seed()[0] >= stock.final()))
         share = f"{ratio * (reached[0] + 1) / learning.N_BINS:.2f}" if len(reached) else "never"
         row(run.algorithm, run.n_envs, f"{run.steps:,}", final_cell(stock), final_cell(ours), f"{ratio:.2f}", share)

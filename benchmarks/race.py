@@ -53,7 +53,7 @@ def main() -> None:
     for axes, (algorithm, seconds) in zip(figure.subplots(1, len(SECONDS)), SECONDS.items(), strict=True):
         for run in runs(algorithm):
             results = [result(run, seed) for seed in SEEDS]
-            curves = Curves(*(np.array([each[key] for each in results]) for key in ("sum", "count")))
+            curves = Curves.of(results)
             steps = np.mean([each["steps"] for each in results])
             row(algorithm, run.env_id, seconds, LABELS[run.library], f"{round(steps, -2):,.0f}", f"{curves.final():,.0f}")
             times = (np.arange(N_BINS) + 0.5) * seconds / N_BINS
