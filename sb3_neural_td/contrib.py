@@ -43,7 +43,7 @@ class TRPO(OnPolicyMixin, sb3_contrib.TRPO):
 
 
 class MaskablePPO(OnPolicyMixin, sb3_contrib.MaskablePPO):  # type: ignore[misc]
-    """SB3-Contrib's MaskablePPO with a Neural TD critic. It takes the stock arguments."""
+    """SB3-Contrib's MaskablePPO with a Neural TD critic. It takes the stock arguments, and ``critic_kwargs`` as in ``PPO``."""
 
     policy_mixin = MaskableMixin
     stock_policy = maskable.MaskableActorCriticPolicy
