@@ -13,7 +13,7 @@ from sb3_neural_td import Transitions, collect, compare, evaluate
 from sb3_neural_td.data.logs import read_logs
 from sb3_neural_td.data.transitions import has_predecessor
 from sb3_neural_td.evaluation import survey
-from sb3_neural_td.evaluation.history import LEAST_GAIN, gain_from_history
+from sb3_neural_td.evaluation.history import LEAST_GAIN, MOST_ROWS, Traces, gain_from_history
 from sb3_neural_td.evaluation.starts import find_starts, linked
 
 QUICK = {"seed": 0, "gamma": 0.9, "critic_kwargs": {"max_updates": 40_000, "width": 64}}
@@ -225,7 +225,22 @@ def test_a_few_wild_episodes_do_not_mask_hidden_state():
     rows = np.arange(4000)
     steps = np.random.default_rng(0).normal(size=(4000, 1)) * np.where(rows < 200, 10, 1)[:, None]
     links = np.r_[rows[1:], -1]
-    assert gain_from_history(0 * steps, steps, np.roll(steps, 1) / steps.std(), links, rows, seed=0) > LEAST_GAIN
+    traces = Traces(*(matrix.__getitem__ for matrix in (0 * steps, steps, np.roll(steps, 1) / steps.std())))
+    assert gain_from_history(traces, links, rows, seed=0) > LEAST_GAIN
+
+
+def test_the_test_of_history_reads_only_a_sample_of_long_logs():
+    n_rows = 10 * MOST_ROWS
+    rng = np.random.default_rng(0)
+    asked = []
+
+    def read(rows):
+        asked.append(len(rows))
+        return rng.normal(size=(len(rows), 1))
+
+    rows = np.arange(n_rows)
+    assert gain_from_history(Traces(read, read, read), np.r_[rows[1:], -1], rows, seed=0) < LEAST_GAIN
+    assert max(asked) == MOST_ROWS
 
 
 def test_whole_numbers_are_categories_however_they_are_stored():

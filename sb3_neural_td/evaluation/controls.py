@@ -116,7 +116,7 @@ class CrossFit:
         self.reads_images = settings.make_critic(actor, of_actions=False).reads_images
         self.uses_q = is_random and (self.reads_images or not has_slopes(actor.action_space))
         n_folds = IMAGE_FOLDS if self.reads_images else N_FOLDS
-        self.folds = rows.numbers % n_folds
+        self.folds = (rows.numbers % n_folds).astype(np.int8)
         with progress(settings.progress_bar, "Fitting", n_folds, "critic") as bar:
             self.critics = []
             for fold in range(n_folds):
@@ -128,7 +128,8 @@ class CrossFit:
         self.start_values = self._start_values()
 
     def _fit(self, fold: int, settings: Settings) -> NeuralTDCritic:
-        training = self.rows.data[np.flatnonzero(self.folds != fold)[:MAX_ROWS]]
+        chosen = np.flatnonzero(self.folds != fold)[:MAX_ROWS].copy()  # a view would keep all the numbers
+        training = self.rows.data[chosen]
         critic = settings.make_critic(self.actor, self.uses_q, fold + 1, UPDATES_PER_ROW * len(training))
         critic.fit(training)
         return critic

@@ -14,7 +14,7 @@ from sb3_neural_td.data.transitions import Transitions
 from sb3_neural_td.encoding.arrays import concatenate
 from sb3_neural_td.evaluation.columns import Columns
 from sb3_neural_td.evaluation.estimator import Settings, progress
-from sb3_neural_td.evaluation.history import N_LAGS, recent_steps
+from sb3_neural_td.evaluation.history import N_LAGS, Traces, recent_steps
 from sb3_neural_td.evaluation.regression import Examples, Prediction, Regression
 
 N_MEMBERS = 4
@@ -29,6 +29,8 @@ DISAGREEMENT_LIMITS = (0.1, 0.3)
 #: That is measured on so many rows, none of which counts for more than so many spreads
 N_PROBES = 5000
 OUTLIER = 3.0
+#: Rows that are held in float64 at once
+PIECE = 4096
 
 
 class Step(NamedTuple):
@@ -49,6 +51,27 @@ class Step(NamedTuple):
     @property
     def mean_rewards(self) -> np.ndarray:
         return self.rewards + self.ends * (self.final_rewards - self.rewards)
+
+
+def _pieces(n_rows: int) -> list[slice]:
+    return [np.s_[first : first + PIECE] for first in range(0, n_rows, PIECE)]
+
+
+def _standardising(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's mean, and the inverse of its spread, or 0 if it never varies."""
+    varies = np.ptp(matrix, axis=0) > 0
+    return matrix.mean(0), np.divide(1, matrix.std(0), out=np.zeros(matrix.shape[1]), where=varies)
+
+
+def _least_squares(inputs: np.ndarray, targets: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The coefficients, with the constant's last, from the rows where ``counts`` is true."""
+    gram = RIDGE * np.eye(inputs.shape[1] + 1)
+    moments = np.zeros((len(gram), targets.shape[1]))
+    for rows in _pieces(len(inputs)):
+        design = np.column_stack([inputs[rows], np.ones(len(inputs[rows]))])[counts[rows]]
+        gram += design.T @ design
+        moments += design.T @ targets[rows][counts[rows]]
+    return np.linalg.solve(gram, moments)
 
 
 class Dynamics:
@@ -76,11 +99,15 @@ class Dynamics:
         self.states = self.observations.encode(data.observations)
         self.choices = self.actions.encode(data.actions)
         self.next_states = self.observations.encode(data.next_observations)
-        self.history = recent_steps(np.hstack([self.next_states - self.states, self.choices]), data.next_steps(), self.n_lags)
+        self.history = recent_steps(self._changes, data.next_steps(), self.n_lags, np.arange(len(data)))
         self.examples = self._make_examples(data)
         self.members = self._fit_members(settings)
         self.held_out = self._predict(self.examples.inputs, folds)
         self.noise = self._find_noise(np.flatnonzero(~data.terminated))
+
+    def _changes(self, rows: np.ndarray) -> np.ndarray:
+        """s' - s and a."""
+        return np.hstack([self.next_states[rows] - self.states[rows], self.choices[rows]])
 
     def _find_noise(self, rows: np.ndarray) -> np.ndarray:
         """
@@ -92,20 +119,22 @@ class Dynamics:
         if not len(rows):
             return np.zeros((1, self.n_reals))
         reals = np.s_[:, : self.n_reals]
-        spreads = self.held_out.spreads[rows][reals]
-        surprises = (self.examples.numbers - self.held_out.means)[rows][reals] / spreads
+        spreads = self.held_out.spreads[reals][rows]
+        surprises = self.examples.numbers[reals][rows]
+        surprises -= self.held_out.means[reals][rows]
+        surprises /= spreads
         probes = np.s_[:: 1 + len(rows) // N_PROBES]
         means = [member.predict(self.examples.inputs[rows[probes]]).means[reals] for member in self.members]
         disagreements = np.std(means, axis=0, ddof=1) / spreads[probes]
-        between, within = (np.mean(np.minimum(np.abs(each), OUTLIER) ** 2, axis=0) for each in (disagreements, surprises))
+        between, within = (np.minimum(each**2, OUTLIER**2).mean(0) for each in (disagreements, surprises))
         shares = np.interp(between / (within + 1e-30), DISAGREEMENT_LIMITS, (1, 0))
-        return (surprises - surprises.mean(0)) * np.sqrt(shares)
+        surprises -= surprises.mean(0)
+        surprises *= np.sqrt(shares)
+        return surprises
 
     def _make_examples(self, data: Transitions) -> Examples:
         """The numbers are the changes of the real columns, the reward, and the final reward. The last event is the end."""
-        raw = np.hstack([self.states, self.choices, self.history])
-        self.input_means = raw.mean(0)
-        self.input_gains = np.divide(1, raw.std(0), out=np.zeros(raw.shape[1]), where=np.ptp(raw, axis=0) > 0)
+        self.input_means, self.input_gains = _standardising(np.hstack([self.states, self.choices, self.history]))
         inputs = self._inputs(self.states, self.choices, self.history)
         is_binary = self.observations.is_binary
         self.n_reals = int(np.sum(~is_binary))
@@ -116,19 +145,20 @@ class Dynamics:
         known = np.column_stack([*of_numbers, *[goes_on] * is_binary.sum(), np.ones(len(data), bool)])
         self.linear = np.zeros((inputs.shape[1] + 1, numbers.shape[1]))
         if goes_on.any():
-            design = np.column_stack([inputs[goes_on], np.ones(goes_on.sum())])
-            gram = design.T @ design + RIDGE * np.eye(design.shape[1])
-            self.linear[:, :-1] = np.linalg.solve(gram, design.T @ numbers[goes_on, :-1])
+            self.linear[:, :-1] = _least_squares(inputs, numbers[:, :-1], goes_on)
         self.linear[-1, -1] = data.rewards[data.terminated].mean() if self.can_end else 0
         is_known = known[:, : numbers.shape[1]]
-        rest = is_known * (numbers - self._linear_part(inputs))
-        self.scales = np.sqrt(np.sum(rest**2, axis=0) / is_known.sum(0).clip(1))
-        rest /= self.scales.clip(1e-300)
-        return Examples(inputs, *(array.astype(np.float32) for array in (rest, events, known)))
+        for rows in _pieces(len(data)):
+            numbers[rows] = is_known[rows] * (numbers[rows] - self._linear_part(inputs[rows]))
+        self.scales = np.sqrt(np.einsum("ij,ij->j", numbers, numbers) / is_known.sum(0).clip(1))
+        numbers /= self.scales.clip(1e-300)
+        return Examples(inputs, *(array.astype(np.float32) for array in (numbers, events, known)))
 
     def _inputs(self, states: np.ndarray, choices: np.ndarray, history: np.ndarray) -> np.ndarray:
-        standard = (np.hstack([states, choices, history]) - self.input_means) * self.input_gains
-        return standard.clip(-LARGEST_INPUT, LARGEST_INPUT).astype(np.float32)
+        standard = np.hstack([states, choices, history])
+        standard -= self.input_means
+        standard *= self.input_gains
+        return standard.clip(-LARGEST_INPUT, LARGEST_INPUT, out=standard).astype(np.float32)
 
     def _linear_part(self, inputs: np.ndarray) -> np.ndarray:
         return inputs @ self.linear[:-1] + self.linear[-1]
@@ -147,11 +177,13 @@ class Dynamics:
         return members
 
     def _predict(self, inputs: np.ndarray, members: np.ndarray) -> Prediction:
-        order = np.argsort(members, kind="stable")
-        batches = np.split(inputs[order], np.searchsorted(members[order], np.arange(1, N_MEMBERS)))
-        found = [member.predict(batch) for member, batch in zip(self.members, batches, strict=True)]
-        places = np.argsort(order)
-        return Prediction(*(np.concatenate(parts)[places] for parts in zip(*found, strict=True)))
+        outputs = (self.examples.numbers, self.examples.numbers, self.examples.events)
+        found = Prediction(*(np.empty((len(inputs), like.shape[1]), np.float32) for like in outputs))
+        for number, member in enumerate(self.members):
+            rows = np.flatnonzero(members == number)
+            for whole, part in zip(found, member.predict(inputs[rows]), strict=True):
+                whole[rows] = part
+        return found
 
     def step(
         self, states: np.ndarray, choices: np.ndarray, history: np.ndarray, members: np.ndarray, rng: np.random.Generator
@@ -184,13 +216,22 @@ class Dynamics:
         """What the model makes of logged rows, each by the member that has not seen it."""
         return self.step(self.states[rows], self.choices[rows], self.history[rows], self.folds[rows], rng)
 
-    def errors(self) -> np.ndarray:
+    def traces(self, rewards: np.ndarray) -> Traces:
+        """For the test of history."""
+        return Traces(
+            present=lambda rows: np.hstack([self.states[rows], self.choices[rows]]),
+            steps=lambda rows: np.column_stack([self._changes(rows), rewards[rows]]),
+            errors=self._errors,
+        )
+
+    def _errors(self, rows: np.ndarray) -> np.ndarray:
         """Of the held-out predictions, as a share of how much each outcome varies. They are 0 where it was not observed."""
-        examples = self.examples
-        errors = np.hstack([self.scales * (examples.numbers - self.held_out.means), examples.events - self.held_out.chances])
+        examples = self.examples.take(rows)
+        misses = examples.numbers - self.held_out.means[rows]
+        errors = np.hstack([self.scales * misses, examples.events - self.held_out.chances[rows]])
         outcomes = np.hstack([self._linear_part(examples.inputs) + self.scales * examples.numbers, examples.events])
         counts = examples.known.sum(0).clip(1)
         centred = examples.known * (outcomes - np.sum(examples.known * outcomes, axis=0) / counts)
         spreads = np.sqrt(np.sum(centred**2, axis=0) / counts) + 1e-4 * np.abs(outcomes).max(0) + 1e-30
-        spreads[: self.n_reals] += 1e-4 * np.abs(self.states[:, ~self.observations.is_binary]).max(0)  # rounding
+        spreads[: self.n_reals] += 1e-4 * np.abs(self.states[rows]).max(0)[~self.observations.is_binary]  # rounding
         return examples.known * errors / spreads * centred.any(0)

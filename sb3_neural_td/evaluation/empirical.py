@@ -13,6 +13,7 @@ from sb3_neural_td.data.transitions import Transitions
 from sb3_neural_td.encoding.arrays import Tree, concatenate, take
 from sb3_neural_td.encoding.spaces import categories, is_categorical, subspaces
 from sb3_neural_td.evaluation.features import MAX_CELLS
+from sb3_neural_td.evaluation.history import Traces
 from sb3_neural_td.evaluation.reasons import NEVER_ENDS
 from sb3_neural_td.evaluation.starts import state_codes
 
@@ -22,6 +23,7 @@ MOST_LONE = 0.002
 #: Actions drawn in each state, and more for each time that it was logged
 FEWEST_DRAWS = 64
 DRAWS_PER_VISIT = 4
+DRAWS_AT_ONCE = 2**14
 #: Steps are followed until this much of the weight is left, or up to so many
 NEGLIGIBLE = 1e-6
 MOST_STEPS = 200_000
@@ -78,6 +80,8 @@ class Counts:
         self.observations = take(concatenate(batches), first_rows)
         self.n_states = len(first_rows)
         (self.actions,) = state_codes(data.actions)
+        #: One of each, in the order of their codes
+        self.logged_actions = data.actions[np.unique(self.actions, return_index=True)[1]]
         self.keys, self.cells, self.counts = np.unique(
             self.actions * self.n_states + self.states, return_inverse=True, return_counts=True
         )
@@ -87,28 +91,48 @@ class Counts:
         shares = ~data.terminated / self.counts[self.cells]
         self.moves = sparse.csr_array((shares, (self.cells, self.next_states)), (len(self.keys), self.n_states))
 
-    def traces(self, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For the test of history: each row's present, what it tells later rows, and its errors."""
+    def traces(self, seed: int) -> Traces:
+        """For the test of history. Random codes stand for the states and the actions."""
         rng = np.random.default_rng(seed)
         of_states = rng.normal(size=(self.n_states, N_CODES))
         of_actions = rng.normal(size=(self.actions.max() + 1, N_CODES))
-        present = np.hstack([of_states[self.states], of_actions[self.actions]])
-        data = self.data
-        outcomes = np.column_stack([of_states[self.next_states] * ~data.terminated[:, None], data.rewards, data.terminated])
-        means = np.column_stack([np.bincount(self.cells, column) / self.counts for column in outcomes.T])
-        spreads = outcomes.std(0) + 1e-6 * np.abs(outcomes).max(0) + 1e-30
-        return present, np.column_stack([present, data.rewards]), (outcomes - means[self.cells]) / spreads
+
+        def present(rows: np.ndarray) -> np.ndarray:
+            return np.hstack([of_states[self.states[rows]], of_actions[self.actions[rows]]])
+
+        def steps(rows: np.ndarray) -> np.ndarray:
+            return np.column_stack([present(rows), self.data.rewards[rows]])
+
+        def errors(rows: np.ndarray) -> np.ndarray:
+            return np.column_stack([self._errors(outcome, rows) for outcome in self._outcomes(of_states)])
+
+        return Traces(present, steps, errors)
+
+    def _outcomes(self, of_states: np.ndarray) -> Iterator[np.ndarray]:
+        """Each column of the code of s', the reward and the end, for all the rows."""
+        for code in of_states.T:
+            yield code[self.next_states] * ~self.data.terminated
+        yield self.data.rewards.astype(np.float64)
+        yield self.data.terminated.astype(np.float64)
+
+    def _errors(self, outcome: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """How far the outcome lies from its cell's mean at ``rows``, in units of its spread."""
+        means = np.bincount(self.cells, outcome) / self.counts
+        spread = outcome.std() + 1e-6 * np.abs(outcome).max() + 1e-30
+        return (outcome[rows] - means[self.cells[rows]]) / spread
 
     def chances(self, actor: BatchPolicy, n_draws: np.ndarray) -> np.ndarray:
         """π(a|s) of each cell, from so many draws in each state."""
         states = np.repeat(np.arange(self.n_states), n_draws)
-        parts = np.array_split(states, 1 + len(states) // 2**14)
-        drawn = np.concatenate([actor(take(self.observations, part)) for part in parts]).reshape(len(states), -1)
-        distinct, places = np.unique(drawn, axis=0, return_inverse=True)
-        actions = state_codes(self.data.actions, distinct)[1][places.ravel()]
-        keys = actions * self.n_states + states
-        cells = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
-        return np.bincount(cells, self.keys[cells] == keys, len(self.keys)) / n_draws[self.owners]
+        hits = np.zeros(len(self.keys))
+        for part in np.array_split(states, 1 + len(states) // DRAWS_AT_ONCE):
+            drawn = actor(take(self.observations, part)).reshape(len(part), -1)
+            distinct, places = np.unique(drawn, axis=0, return_inverse=True)
+            actions = state_codes(self.logged_actions, distinct)[1][places.ravel()]
+            keys = actions * self.n_states + part
+            cells = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
+            np.add.at(hits, cells, self.keys[cells] == keys)
+        return hits / n_draws[self.owners]
 
     def is_well_tried(self) -> np.ndarray:
         """The states in which an action is missing by the logger's choice, and not by chance."""

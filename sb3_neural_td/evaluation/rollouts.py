@@ -99,7 +99,7 @@ class _Sample:
     def offer(self, rows: np.ndarray, weights: np.ndarray) -> None:
         stride = 1 + len(rows) * len(self.rows) // (8 * N_VISITS)
         kept = np.s_[self.rng.integers(stride) :: stride]
-        self.rows.append(rows[kept])
+        self.rows.append(rows[kept].copy())  # a view would keep all the rows
         self.weights.append(weights[kept] * stride)
 
     def draw(self) -> np.ndarray:

@@ -38,7 +38,8 @@ def state_codes(*batches: Tree) -> list[np.ndarray]:
     for batch in batches:
         parts = [leaf.reshape(len(leaf), -1).astype(kind, copy=False) for leaf, kind in zip(leaves(batch), kinds, strict=True)]
         parts = [part + np.float32(0) if part.dtype.kind == "f" else part for part in parts]  # so that -0 is 0
-        hashes.append([hash(b"".join(map(np.ndarray.tobytes, row))) for row in zip(*parts, strict=True)])
+        rows = (b"".join(map(np.ndarray.tobytes, row)) for row in zip(*parts, strict=True))
+        hashes.append(np.fromiter(map(hash, rows), np.int64, len(parts[0])))
     _, first_rows, codes = np.unique(np.concatenate(hashes), return_index=True, return_inverse=True)
     in_order = np.argsort(np.argsort(first_rows))  # hashes differ between processes
     return np.split(in_order[codes], np.cumsum([len(each) for each in hashes])[:-1])

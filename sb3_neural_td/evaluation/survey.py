@@ -110,7 +110,7 @@ def with_world(survey: Survey, settings: Settings) -> Survey:
     width = sum(map(width_of, both_spaces))
     if width < np.inf and is_table(data, *both_spaces):
         table = Counts(data, survey.starts)
-        gain = gain_from_history(*table.traces(settings.seed), data.successors, places_of(survey.numbers), settings.seed)
+        gain = gain_from_history(table.traces(settings.seed), data.successors, places_of(survey.numbers), settings.seed)
         return replace(survey, world=table, hidden_share=gain)
     if width > MOST_COLUMNS or len(data) < FEWEST_ROWS:
         return survey
@@ -127,10 +127,9 @@ def _fit_model(
     places = places_of(numbers)
     folds = places * N_BLOCKS // len(places) % N_MEMBERS
     model = Dynamics(data, both_spaces, folds, settings)
-    present = np.hstack([model.states, model.choices])
-    steps = np.column_stack([model.next_states - model.states, model.choices, data.rewards])
-    gain = gain_from_history(present, steps, model.errors(), data.successors, places, settings.seed)
+    gain = gain_from_history(model.traces(data.rewards), data.successors, places, settings.seed)
     if gain > LEAST_GAIN:
+        del model  # two would take twice the memory
         model = Dynamics(data, both_spaces, folds, settings, with_history=True)
     return model, gain
 
