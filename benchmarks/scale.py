@@ -120,12 +120,18 @@ def measure(call: Callable[[], Any]) -> tuple[float, int]:
     return forked(child)
 
 
-def row(space: spaces.Space, n: int, measure: Callable[[Any], Any] = measure) -> tuple[int, dict[str, tuple[float, int]]]:
-    """The size of ``n`` rows in bytes, and the figures of each call on them."""
-    cells = {name: measure(call) for name, call in collectors(space, n).items()}
+def row(
+    space: spaces.Space, n: int, prefix: str = "", measure: Callable[[Any], Any] = measure
+) -> tuple[int, dict[str, tuple[float, int]]]:
+    """The size of ``n`` rows in bytes, and the figures of each call on them whose name starts with ``prefix``."""
+
+    def figures(calls: dict[str, Callable[[], Any]]) -> dict[str, tuple[float, int]]:
+        return {name: measure(call) for name, call in calls.items() if name.startswith(prefix)}
+
+    cells = figures(collectors(space, n))
     data = collectors(space, n)["collect"]()
     with tempfile.TemporaryDirectory() as folder:
-        cells |= {name: measure(call) for name, call in consumers(space, data, Path(folder, "data.npz")).items()}
+        cells |= figures(consumers(space, data, Path(folder, "data.npz")))
     return sum(array.nbytes for array in arrays(data).values()), cells
 
 
@@ -158,6 +164,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=ROWS)
     parser.add_argument("--inputs", nargs="+", choices=INPUTS, default=list(INPUTS))
+    parser.add_argument("--calls", default="", help="measure only the calls whose name starts with this")
     parser.add_argument("--stream", type=int, default=1_000_000, help="steps of the test for leaks; 0 skips it")
     arguments = parser.parse_args()
     th.set_num_threads(1)
@@ -165,7 +172,7 @@ def main() -> None:
     results = {}
     for name, space in ((name, INPUTS[name]) for name in arguments.inputs):
         for n in (min(n, MAX_VALUES // int(np.prod(space.shape))) for n in arguments.rows):
-            results[name, n] = forked(partial(row, space, n))
+            results[name, n] = forked(partial(row, space, n, arguments.calls))
     print_tables(results)
     seconds, size = measure(collectors(INPUTS["4"], 100_000, n_envs=1)["SarsaBuffer"])
     print(f"SarsaBuffer on one env, 100,000 steps of 4 inputs: {seconds:.1f} s, {megabytes(size)} MB")
