@@ -27,6 +27,16 @@ LEARNING = (
     "trainer.py",
     "training/*.py",
 )
+#: The files among those that only some algorithms run
+ONLY_FOR = {
+    "a2c.py": {"A2C"},
+    "credit.py": {"A2C", "PPO"},
+    "epochs.py": {"PPO"},
+    "input_scales.py": {"A2C", "PPO"},
+    "on_policy.py": {"A2C", "PPO"},
+    "ppo.py": {"PPO"},
+    "silent.py": {"A2C", "PPO"},
+}
 
 
 def code_of(path: Path) -> str:
@@ -43,12 +53,13 @@ def code_of(path: Path) -> str:
 
 
 @functools.cache
-def fingerprint(package: Path = PACKAGE) -> dict[str, str]:
-    """A hash of the learning code, and the libraries' versions."""
+def fingerprint(algorithm: str, package: Path = PACKAGE) -> dict[str, str]:
+    """A hash of the algorithm's learning code, and the libraries' versions."""
     digest = hashlib.sha256()
     for pattern in LEARNING:
         for path in sorted(package.glob(pattern)):
-            digest.update(code_of(path).encode())
+            if algorithm in ONLY_FOR.get(path.name, {algorithm}):
+                digest.update(code_of(path).encode())
     return {"code": digest.hexdigest()[:16]} | {name: version(name) for name in LIBRARIES}
 
 

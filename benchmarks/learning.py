@@ -96,7 +96,7 @@ class Run:
         """What ``train`` gives, from the cache if it is there and was made by today's code."""
         digest = hashlib.sha1(repr(self).encode()).hexdigest()[:6]
         path = cache.FOLDER / self.library / f"{self.algorithm}-{self.env_id.split(':')[-1]}-{digest}.json"
-        stored = cache.Cache(path, repr(self), cache.fingerprint() if self.library == OURS else None)
+        stored = cache.Cache(path, repr(self), cache.fingerprint(self.algorithm) if self.library == OURS else None)
         result = stored.get(seed)
         if result is None:
             result = self.train(seed)

@@ -34,7 +34,7 @@ def runs(algorithm: str) -> list[Run]:
 def result(run: Run, seed: int) -> dict:
     seconds = SECONDS[run.algorithm]
     path = cache.FOLDER / run.library / f"race-{run.algorithm}.json"
-    stored = cache.Cache(path, repr(run), cache.fingerprint() if run.library == OURS else None)
+    stored = cache.Cache(path, repr(run), cache.fingerprint(run.algorithm) if run.library == OURS else None)
     if stored.get(seed) is None:
         model = run.build(seed).learn(WARM_UP[run.algorithm])
         clock = Clock(seconds)

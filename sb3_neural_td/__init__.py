@@ -3,11 +3,12 @@
 from sb3_neural_td import paper
 from sb3_neural_td.acting.buffer import SarsaBuffer
 from sb3_neural_td.acting.collect import collect
+from sb3_neural_td.algorithms.a2c import A2C
 from sb3_neural_td.algorithms.callback import NeuralTDCallback
 from sb3_neural_td.algorithms.continuous import DDPG, SAC, TD3
 from sb3_neural_td.algorithms.dqn import DQN
-from sb3_neural_td.algorithms.on_policy import A2C, PPO
 from sb3_neural_td.algorithms.policies import NeuralTDPolicy
+from sb3_neural_td.algorithms.ppo import PPO
 from sb3_neural_td.core.learner import Report
 from sb3_neural_td.critic import NeuralTDCritic
 from sb3_neural_td.data.transitions import Transitions

@@ -145,25 +145,6 @@ class ActorDefaults:
     pull: float = 0.01
 
 
-@dataclass(frozen=True)
-class OnPolicyDefaults:
-    """PPO and A2C, where the script is silent. The critic's window makes up for rollouts that are shorter than stock PPO's."""
-
-    #: A rollout of PPO holds so many mini-batches, and at least so many steps of each env, so that traces have room
-    ppo_batches: int = 8
-    ppo_fewest_steps: int = 64
-    #: A random actor has far to go, so PPO's clip range starts wider by this much. The excess fades over so many rows.
-    clip_excess: float = 0.4
-    clip_fade: int = 30_000
-    #: A rollout of A2C holds so many rows, and at least so many steps of each env
-    a2c_rows: int = 128
-    a2c_fewest_steps: int = 16
-    a2c_learning_rate: float = 1.5e-3
-    #: The first standard deviation of a Box action, as a share of its largest bound
-    noise_share: float = 0.55
-
-
-ON_POLICY = OnPolicyDefaults()
 REPLAY = ReplayDefaults()
 ACTOR = ActorDefaults()
 

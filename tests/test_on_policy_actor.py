@@ -6,12 +6,13 @@ import pytest
 import stable_baselines3 as sb3
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_neural_td import A2C, PPO, contrib
-from sb3_neural_td.algorithms import on_policy
+from sb3_neural_td.algorithms import ppo
 from sb3_neural_td.algorithms.epochs import Epochs
 from sb3_neural_td.algorithms.input_scales import InputScales, first_layer
 from tests.toys import PICTURE, UNIT, Guess, guess, steady
@@ -123,7 +124,7 @@ def test_the_compiled_epochs_take_sb3s_steps_and_log_its_figures(space, given, m
     calls, run = [], Epochs.run
     monkeypatch.setattr(Epochs, "run", lambda self: calls.append(run(self)))
     compiled, compiled_log = train()
-    monkeypatch.setattr(on_policy, "plain_layers", lambda _: None)
+    monkeypatch.setattr(ppo, "plain_layers", lambda _: None)
     plain, plain_log = train()
     assert len(calls) == 1
     assert compiled_log == pytest.approx(plain_log, rel=2e-3, abs=1e-5)
@@ -156,6 +157,44 @@ def test_hooks_and_other_classes_train_still_run():
 def test_ppos_rollout_is_short_only_where_the_script_is_silent(n_envs, given, n_steps):
     model = PPO("MlpPolicy", steady(n_envs), **given)
     assert model.n_steps == model.rollout_buffer.buffer_size == n_steps
+
+
+class Lengths(BaseCallback):
+    """Keep how many steps of each env each rollout took, and check that the buffer holds just those."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def _on_rollout_start(self):
+        self.found.append(0)
+
+    def _on_step(self):
+        self.found[-1] += 1
+        return True
+
+    def _on_rollout_end(self):
+        assert len(self.model.rollout_buffer.advantages) == self.model.n_steps == self.found[-1]
+
+
+def lengths(model, n_steps):
+    model.learn(n_steps, callback := Lengths())
+    return callback.found
+
+
+def test_the_rollout_grows_to_stocks_across_calls_and_files(monkeypatch, tmp_path):
+    monkeypatch.setattr(ppo, "ROLLOUTS_PER_LENGTH", 2)
+    model = PPO("MlpPolicy", Guess(), n_epochs=1)
+    assert lengths(model, 1) + lengths(model, 513) == [512, 512, 1024]
+    model.save(tmp_path / "model")
+    assert lengths(PPO.load(tmp_path / "model", Guess()), 6000) == [1024, 2048, 2048, 2048]
+
+
+def test_a_rollout_that_the_script_sets_does_not_grow(monkeypatch, tmp_path):
+    monkeypatch.setattr(ppo, "ROLLOUTS_PER_LENGTH", 1)
+    PPO("MlpPolicy", Guess(), n_epochs=1).save(tmp_path / "model")
+    given = PPO("MlpPolicy", Guess(), n_steps=512, n_epochs=1)
+    assert lengths(given, 1024) == lengths(PPO.load(tmp_path / "model", Guess(), n_steps=512), 1024) == [512, 512]
 
 
 def test_the_clip_range_starts_wide_only_for_a_random_actor_and_a_silent_script(tmp_path):

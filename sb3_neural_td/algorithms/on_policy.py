@@ -1,30 +1,25 @@
-"""PPO and A2C with the Neural TD critic."""
+"""What the on-policy algorithms share."""
 
 import functools
 import inspect
 import warnings
-from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, TypeVar
 
-import stable_baselines3 as sb3
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
-from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
-from stable_baselines3.common.utils import FloatSchedule, obs_as_tensor
-from stable_baselines3.ppo import ppo as stock_ppo
+from stable_baselines3.common.type_aliases import MaybeCallback
+from stable_baselines3.common.utils import obs_as_tensor
 from torch import nn
 
 from sb3_neural_td.acting.collect import collect
 from sb3_neural_td.acting.normalization import find_normalizer, has_own_formula, set_for_now
-from sb3_neural_td.algorithms import silent
-from sb3_neural_td.algorithms.base import NeuralTDAlgorithm, PolicyKwargs
+from sb3_neural_td.algorithms.base import NeuralTDAlgorithm
 from sb3_neural_td.algorithms.callback import NeuralTDCallback
-from sb3_neural_td.algorithms.epochs import Epochs, plain_layers
 from sb3_neural_td.algorithms.feeder import CriticFeeder
 from sb3_neural_td.algorithms.input_scales import InputScales, first_layer
 from sb3_neural_td.algorithms.policies import (
@@ -37,7 +32,6 @@ from sb3_neural_td.algorithms.policies import (
 from sb3_neural_td.algorithms.rollout import feeds_critic, link
 from sb3_neural_td.algorithms.value_head import own_values_class
 from sb3_neural_td.core.learner import Report
-from sb3_neural_td.defaults import ON_POLICY
 from sb3_neural_td.encoding.arrays import tree_map
 from sb3_neural_td.encoding.spaces import is_image, subspaces
 
@@ -48,7 +42,7 @@ STOCK_BUFFERS = ("stable_baselines3.common.buffers", "sb3_contrib.common.maskabl
 
 
 @functools.cache
-def _stock_default(algorithm: type, name: str) -> Any:
+def stock_default(algorithm: type, name: str) -> Any:
     """The default of an argument in the stock class that an algorithm derives from."""
     stock = next(kind for kind in algorithm.__mro__ if kind.__module__.startswith(("stable_baselines3.", "sb3_contrib.")))
     return inspect.signature(stock).parameters[name].default
@@ -93,7 +87,7 @@ class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):
     def _setup_model(self) -> None:
         if self.gae_lambda == "auto":
             self.asks_for_lambda = True
-            self.gae_lambda = _stock_default(type(self), "gae_lambda")
+            self.gae_lambda = stock_default(type(self), "gae_lambda")
         super()._setup_model()
         self._input_scales = InputScales(self.policy, is_random=self._has_default_policy())
         owner = own_values_class(self.policy, ActorCriticMixin, self.stock_policy)
@@ -117,13 +111,13 @@ class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):
         return getattr(self.rollout_buffer, "plain_class", object).__module__ in STOCK_BUFFERS
 
     def _is_free(self, name: str) -> bool:
-        return self._is_silent_on(name, _stock_default(type(self), name))
+        return self._is_silent_on(name, stock_default(type(self), name))
 
     @property
     def chooses_gae_lambda(self) -> bool:
         """Whether ``gae_lambda`` follows the data. It does unless the script gives or changes it, or there are images."""
         is_ours = self.asks_for_lambda or self._is_free("gae_lambda")
-        is_unchanged = self.gae_lambda == self.rollout_buffer.gae_lambda == _stock_default(type(self), "gae_lambda")
+        is_unchanged = self.gae_lambda == self.rollout_buffer.gae_lambda == stock_default(type(self), "gae_lambda")
         return is_ours and is_unchanged and not any(map(is_image, subspaces(self.observation_space)))
 
     def _maybe_recommend_cpu(self, mlp_class_name: str = NeuralTDPolicy.__name__) -> None:
@@ -199,86 +193,3 @@ class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):
                 next_observations=self.policy.units.raw(normalizer.normalize_obs(data.next_observations)),
             )
         return self.critic.fit(data)
-
-
-class _ChoosesSettings(OnPolicyMixin):
-    """Where the script is silent, a new model with a plain actor on vectors takes the settings that measure best."""
-
-    def _has_plain_actor(self) -> bool:
-        own_parts = self.use_sde or "features_extractor_class" in self.policy_kwargs
-        return self._has_default_policy() and not own_parts and not any(map(is_image, subspaces(self.observation_space)))
-
-    @abstractmethod
-    def _settings(self) -> dict[str, object]:
-        """Our value of each argument that we choose."""
-
-    def _default_policy_kwargs(self) -> PolicyKwargs:
-        return silent.first_noise(self.action_space) if self._has_plain_actor() else {}
-
-    def _setup_model(self) -> None:
-        if not self._from_file and self._has_plain_actor():
-            vars(self).update({name: value for name, value in self._settings().items() if self._is_free(name)})
-        super()._setup_model()
-
-
-class PPO(_ChoosesSettings, sb3.PPO):
-    """
-    SB3's PPO with a Neural TD critic. It takes the stock arguments, and keeps each one that you give.
-
-    Where you give none, it chooses ``gae_lambda`` from the data, and for a plain actor on vectors also ``n_steps``,
-    ``clip_range`` and ``log_std_init``. ``policy_kwargs`` also takes ``critic_kwargs`` and ``critic_type``, as in
-    :class:`NeuralTDPolicy`. ``model.critic`` is a :class:`NeuralTDCritic` in the env's raw units.
-    """
-
-    def _settings(self) -> dict[str, object]:
-        return {"n_steps": silent.ppo_steps(self.n_envs, self.batch_size, stock=self.n_steps)}
-
-    def _clip_schedule(self) -> Schedule:
-        """Wider than stock's at first, if the script is silent and the actor is known to have begun at random."""
-        schedule = cast(Schedule, self.clip_range)
-        stock = _stock_default(type(self), "clip_range")
-        is_given = self.given_arguments is None or "clip_range" in self.given_arguments
-        is_silent = not is_given and schedule(0) == schedule(1) == stock
-        if is_silent and self._input_scales.was_sized and self._has_plain_actor():
-            return FloatSchedule(silent.ppo_clip_range(self._input_scales.n_rows, stock))
-        return schedule
-
-    def _train_actor(self, layer: nn.Linear | None) -> None:
-        with set_for_now(self, clip_range=self._clip_schedule()):
-            self._run_epochs(layer)
-
-    def _run_epochs(self, layer: nn.Linear | None) -> None:
-        """On the compiled kernel, unless a subclass, the policy or the buffer has parts that it would miss."""
-        trains_as_stock = getattr(super(OnPolicyMixin, self).train, "__globals__", None) is vars(stock_ppo)
-        is_stock = trains_as_stock and type(self.policy) in self.policy_aliases.values() and self._has_stock_buffer()
-        layers = plain_layers(self.policy) if is_stock and self.n_epochs > 0 else None
-        if layers is None:
-            super()._train_actor(layer)
-        else:
-            Epochs(self, layers, (lambda features: features) if layer is None else self._input_scales.standardise).run()
-
-
-class A2C(_ChoosesSettings, sb3.A2C):
-    """
-    SB3's A2C with a Neural TD critic. It takes the stock arguments, and keeps each one that you give.
-
-    Where you give none, it chooses ``gae_lambda`` from the data, and for a plain actor on vectors also ``log_std_init`` and
-    ``n_steps``, with the ``learning_rate`` and ``normalize_advantage`` that suit that rollout. ``policy_kwargs`` and
-    ``model.critic`` are as in :class:`PPO`.
-    """
-
-    def _settings(self) -> dict[str, object]:
-        """The longer rollout and the longer step suit only each other, so a script that gives either keeps stock's other."""
-        if not (self._is_free("n_steps") and self._is_free("learning_rate")):
-            return {}
-        return {
-            "n_steps": silent.a2c_steps(self.n_envs),
-            "learning_rate": ON_POLICY.a2c_learning_rate,
-            "normalize_advantage": True,
-        }
-
-    def _setup_model(self) -> None:
-        super()._setup_model()
-        # A policy does not know its algorithm, so it has built a critic with the common defaults.
-        self.policy.critic = self.policy.new_critic(self.critic.action_space, use="a2c").to(self.device)
-        self._link_critics()
