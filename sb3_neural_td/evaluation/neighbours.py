@@ -74,7 +74,10 @@ def _nearest(queries: th.Tensor, points: th.Tensor) -> tuple[np.ndarray, np.ndar
     """The distances and the places of each query's nearest points, the nearest first."""
     lengths = points.square().sum(1)
     k = min(N_NEAREST, len(points))
-    places = th.cat(
-        [th.addmm(lengths, part, points.T, alpha=-2).topk(k, largest=False).indices for part in queries.split(CHUNK)]
-    )
+    scores = th.empty(CHUNK, len(points), dtype=points.dtype)  # reused, because the allocator would keep every new one
+    found = []
+    for part in queries.split(CHUNK):
+        farness = th.addmm(lengths, part, points.T, alpha=-2, out=scores[: len(part)])
+        found.append(farness.topk(k, largest=False).indices)
+    places = th.cat(found)
     return (points[places] - queries[:, None]).norm(dim=2).numpy(), places.numpy()
