@@ -1,22 +1,27 @@
-"""A small pixel task. Its id is ``ENV_ID``."""
+"""A small pixel task. Its id is ``ENV_ID``, and ``LARGE_ID`` has a screen of about Atari's size."""
 
 import gymnasium as gym
 import numpy as np
 
 ENV_ID = "benchmarks.catch:Catch-v0"
-CELLS, PIXELS = 10, 4
+LARGE_ID = "benchmarks.catch:LargeCatch-v0"
+CELLS = 10
 
 
 class Catch(gym.Env):
     """A ball falls for nine steps. Move the paddle under it for +1, or miss it for -1. Chance scores -0.8."""
 
-    observation_space = gym.spaces.Box(0, 255, (CELLS * PIXELS, CELLS * PIXELS, 1), np.uint8)
     action_space = gym.spaces.Discrete(3)
 
+    def __init__(self, pixels: int = 4, channels: int = 1) -> None:
+        self.pixels = pixels
+        self.channels = channels
+        self.observation_space = gym.spaces.Box(0, 255, (CELLS * pixels, CELLS * pixels, channels), np.uint8)
+
     def _screen(self) -> np.ndarray:
-        grid = np.zeros((CELLS, CELLS, 1), np.uint8)
+        grid = np.zeros((CELLS, CELLS, self.channels), np.uint8)
         grid[-1, self.paddle], grid[self.height, self.ball] = 160, 255
-        return grid.repeat(PIXELS, 0).repeat(PIXELS, 1)
+        return grid.repeat(self.pixels, 0).repeat(self.pixels, 1)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -30,3 +35,4 @@ class Catch(gym.Env):
 
 
 gym.register("Catch-v0", lambda render_mode=None: Catch(), max_episode_steps=CELLS)
+gym.register("LargeCatch-v0", lambda render_mode=None: Catch(pixels=8, channels=4), max_episode_steps=CELLS)

@@ -52,7 +52,7 @@ class Run:
     kwargs: dict[str, Any] = field(default_factory=dict)
 
     def build(self, seed: int) -> BaseAlgorithm:
-        kwargs = {"policy": "MlpPolicy"} | json.loads(json.dumps(self.kwargs))
+        kwargs = {"policy": "MlpPolicy", "device": "cpu"} | json.loads(json.dumps(self.kwargs))
         # With SB3's render mode the lander simulates its exhaust, which is decoration and takes most of the time.
         env_kwargs = {"render_mode": None} if self.env_id.startswith("LunarLander") else {}
         env: Any = make_vec_env(self.env_id, self.n_envs, seed=seed, env_kwargs=env_kwargs)
@@ -64,7 +64,7 @@ class Run:
         if "noise_std" in kwargs:
             zero = np.zeros(env.action_space.shape)
             kwargs["action_noise"] = NormalActionNoise(zero, zero + kwargs.pop("noise_std"))
-        return getattr(importlib.import_module(self.library), self.algorithm)(env=env, seed=seed, device="cpu", **kwargs)
+        return getattr(importlib.import_module(self.library), self.algorithm)(env=env, seed=seed, **kwargs)
 
     def train(self, seed: int) -> dict[str, Any]:
         """
@@ -194,9 +194,9 @@ def interval(statistic: Callable[..., float], *sets: Curves) -> tuple[float, flo
 
 
 def final_cell(curves: Curves) -> str:
-    if len(curves.sums) == 1:
-        return f"{curves.final():.0f}"
     digits = 0 if np.abs(curves.per_seed()).max() > 10 else 2
+    if len(curves.sums) == 1:
+        return f"{curves.final():.{digits}f}"
     return "{:.{d}f} [{:.{d}f}, {:.{d}f}]".format(curves.final(), *interval(Curves.final, curves), d=digits)
 
 

@@ -111,6 +111,8 @@ POLICIES = {
     "reset": NeedsReset,
     "array": lambda: InPlace(np.zeros),
     "tensor": lambda: InPlace(th.zeros),
+    "int32 tensor": lambda: InPlace(functools.partial(th.zeros, dtype=th.int32)),
+    "bfloat16 tensor": lambda: InPlace(functools.partial(th.zeros, dtype=th.bfloat16)),
     "returned state": ReturnsState,
     "rows": KeepsRows,
     "closure": closure,

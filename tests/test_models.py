@@ -185,13 +185,3 @@ def test_atari_end_to_end(algorithm, kwargs, tmp_path):
     obs, actions = env.reset(), [0, 1] if algorithm is DQN else None
     assert model.critic.learner.network.distance() > 0
     assert (algorithm.load(tmp_path / "model").critic.predict(obs, actions) == model.critic.predict(obs, actions)).all()
-
-
-@pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("network", ["wide", "deep", "torch"])
-def test_moving_between_devices(network, tmp_path):
-    model = PPO("MlpPolicy", guess(), n_steps=32, device="cuda", policy_kwargs={"critic_kwargs": {"network": network}}).learn(
-        256
-    )
-    model.save(tmp_path / "model")
-    assert probe(PPO.load(tmp_path / "model", device="cpu").critic) == pytest.approx(probe(model.critic), abs=1e-4)

@@ -36,6 +36,8 @@ MAX_PLACES = 256
 #: A container or an array with more entries is taken to be a constant table
 MAX_ITEMS = 10_000
 MAX_NUMBERS = 2**16
+#: Tensors of these types are read through a NumPy view, which is faster than a copy
+SHARED_WITH_NUMPY = (th.float32, th.float64, th.int64, th.bool)
 
 Contents: TypeAlias = list[Any] | bytes
 
@@ -197,8 +199,8 @@ def _place(item: object) -> Place | None:
 
 def _accessors(item: Any) -> tuple[Callable[[], Contents], Callable[[Any], object]] | None:
     """How to read all that ``item`` holds and how to write it back, if a policy can change it."""
-    if isinstance(item, th.Tensor) and item.is_cpu and item.dtype in (th.float32, th.float64, th.int64, th.bool):
-        item = item.detach().numpy()
+    if isinstance(item, th.Tensor):
+        return _tensor_accessors(item)
     if isinstance(item, np.ndarray):
         if not item.flags.writeable or item.dtype.hasobject or not 0 < item.size <= MAX_NUMBERS:
             return None
@@ -212,6 +214,24 @@ def _accessors(item: Any) -> tuple[Callable[[], Contents], Callable[[Any], objec
     if isinstance(item, type) and not _is_library(item):
         return _attributes(item, [name for name, part in vars(item).items() if isinstance(part, int | float | None)])
     return _attributes(item, ["cell_contents"] if isinstance(item, CellType) else _slots(item))
+
+
+def _tensor_accessors(tensor: th.Tensor) -> tuple[Callable[[], Contents], Callable[[Any], object]] | None:
+    """For any type of number, on any device."""
+    if tensor.layout != th.strided or tensor.is_meta or tensor.is_quantized or not 0 < tensor.numel() <= MAX_NUMBERS:
+        return None
+    if tensor.is_cpu and tensor.dtype in SHARED_WITH_NUMPY:
+        return _accessors(tensor.detach().numpy())
+
+    def read() -> Contents:
+        copy = th.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+        return copy.view(-1).view(th.uint8).numpy().tobytes()
+
+    def write(saved: bytes) -> None:
+        with th.inference_mode():  # the only mode in which every tensor can be written
+            tensor.copy_(th.frombuffer(bytearray(saved), dtype=tensor.dtype).view(tensor.shape))
+
+    return read, write
 
 
 def _attributes(owner: object, names: list[str]) -> tuple[Callable[[], Contents], Callable[[Any], object]] | None:
