@@ -92,11 +92,14 @@ class Run:
             "tests": episodes.tests,
         }
 
+    def stored_as(self, name: str) -> cache.Cache:
+        made_by = cache.fingerprint(self.algorithm) if self.library == OURS else None
+        return cache.Cache(cache.FOLDER / self.library / f"{name}.json", repr(self), made_by)
+
     def result(self, seed: int) -> dict[str, Any]:
         """What ``train`` gives, from the cache if it is there and was made by today's code."""
         digest = hashlib.sha1(repr(self).encode()).hexdigest()[:6]
-        path = cache.FOLDER / self.library / f"{self.algorithm}-{self.env_id.split(':')[-1]}-{digest}.json"
-        stored = cache.Cache(path, repr(self), cache.fingerprint(self.algorithm) if self.library == OURS else None)
+        stored = self.stored_as(f"{self.algorithm}-{self.env_id.split(':')[-1]}-{digest}")
         result = stored.get(seed)
         if result is None:
             result = self.train(seed)

@@ -7,7 +7,7 @@ from benchmarks import learning
 from benchmarks.learning import DOCS, N_BINS, OURS, Run, row, table
 
 #: No tuning has seen these
-SEEDS = range(200, 202)
+SEEDS = range(200, 203)
 STEPS = 100_000
 #: The returns that score 0 and 1: a random policy's, and TD3's after a million steps
 LEVELS = {
@@ -40,7 +40,7 @@ def score(returns: np.ndarray) -> np.ndarray:
 
 def seeds_of(env_id: str) -> range:
     """A run of Humanoid costs as much as three of another task."""
-    return SEEDS[:1] if env_id == "Humanoid-v4" else SEEDS
+    return SEEDS[:2] if env_id == "Humanoid-v4" else SEEDS
 
 
 def scores() -> None:

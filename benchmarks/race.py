@@ -7,7 +7,7 @@ import numpy as np
 import torch as th
 from matplotlib.figure import Figure
 
-from benchmarks import cache, on_policy
+from benchmarks import on_policy
 from benchmarks.learning import DOCS, OURS, STOCK, Curves, Run, row, table
 from examples.demo import Clock
 
@@ -33,8 +33,7 @@ def runs(algorithm: str) -> list[Run]:
 
 def result(run: Run, seed: int) -> dict:
     seconds = SECONDS[run.algorithm]
-    path = cache.FOLDER / run.library / f"race-{run.algorithm}.json"
-    stored = cache.Cache(path, repr(run), cache.fingerprint(run.algorithm) if run.library == OURS else None)
+    stored = run.stored_as(f"race-{run.algorithm}")
     if stored.get(seed) is None:
         model = run.build(seed).learn(WARM_UP[run.algorithm])
         clock = Clock(seconds)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from sb3_neural_td.acting.batches import chunks
 from sb3_neural_td.data.transitions import Transitions
 from sb3_neural_td.encoding.arrays import concatenate
 from sb3_neural_td.evaluation.columns import Columns
@@ -53,10 +54,6 @@ class Step(NamedTuple):
         return self.rewards + self.ends * (self.final_rewards - self.rewards)
 
 
-def _pieces(n_rows: int) -> list[slice]:
-    return [np.s_[first : first + PIECE] for first in range(0, n_rows, PIECE)]
-
-
 def _standardising(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each column's mean, and the inverse of its spread, or 0 if it never varies."""
     varies = np.ptp(matrix, axis=0) > 0
@@ -67,7 +64,7 @@ def _least_squares(inputs: np.ndarray, targets: np.ndarray, counts: np.ndarray) 
     """The coefficients, with the constant's last, from the rows where ``counts`` is true."""
     gram = RIDGE * np.eye(inputs.shape[1] + 1)
     moments = np.zeros((len(gram), targets.shape[1]))
-    for rows in _pieces(len(inputs)):
+    for rows in chunks(inputs, PIECE):
         design = np.column_stack([inputs[rows], np.ones(len(inputs[rows]))])[counts[rows]]
         gram += design.T @ design
         moments += design.T @ targets[rows][counts[rows]]
@@ -148,7 +145,7 @@ class Dynamics:
             self.linear[:, :-1] = _least_squares(inputs, numbers[:, :-1], goes_on)
         self.linear[-1, -1] = data.rewards[data.terminated].mean() if self.can_end else 0
         is_known = known[:, : numbers.shape[1]]
-        for rows in _pieces(len(data)):
+        for rows in chunks(inputs, PIECE):
             numbers[rows] = is_known[rows] * (numbers[rows] - self._linear_part(inputs[rows]))
         self.scales = np.sqrt(np.einsum("ij,ij->j", numbers, numbers) / is_known.sum(0).clip(1))
         numbers /= self.scales.clip(1e-300)
