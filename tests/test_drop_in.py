@@ -11,6 +11,7 @@ import stable_baselines3 as sb3
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import CallbackList
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecNormalize
 
@@ -243,6 +244,29 @@ def test_callbacks_may_read_the_policy_and_the_buffer_at_any_time(train):
     seen = []
     train(guess(), Hook(read, read_all), total=256)
     assert all(from_forward == predicted for from_forward, predicted in seen) and seen[-2][0] != 0
+
+
+def test_an_env_that_calls_the_policy_gets_real_values():
+    def ask(obs, *others):
+        seen.append((model.policy(th.as_tensor(obs))[1][0].item(), values(model, obs)[0]))
+        return obs, *others
+
+    seen = []
+    model = PPO("MlpPolicy", Edited(guess(), ask), **QUICK)
+    model.learn(256)
+    assert all(from_forward == predicted for from_forward, predicted in seen) and seen[-1][0] != 0
+
+
+def test_a_callbacks_locals_hold_the_values_of_the_step_and_then_of_the_last_observations():
+    def read(hook, name):
+        found.append(dict(hook.locals)["values"][:, 0].tolist())
+        expected.append(values(hook.model, np.asarray(hook.locals[name])).tolist())
+
+    found, expected = [], []
+    nested = CallbackList([Hook(lambda hook: read(hook, "obs_tensor"), lambda hook: read(hook, "new_obs"))])
+    swapped(guess(), nested, total=256)
+    np.testing.assert_allclose(found[-20:], expected[-20:], atol=1e-5)
+    assert np.ptp(found[-20:]) > 0.5
 
 
 @routes

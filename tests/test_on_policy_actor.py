@@ -205,7 +205,11 @@ def test_the_clip_range_starts_wide_only_for_a_random_actor_and_a_silent_script(
     assert clip_range(model) == pytest.approx(0.2 + 0.4 * np.exp(-512 / 30_000))
     assert clip_range(model) == pytest.approx(0.2 + 0.4 * np.exp(-1024 / 30_000))
     model.save(tmp_path / "model")
-    assert clip_range(PPO.load(tmp_path / "model", steady())) == 0.2
+    assert clip_range(PPO.load(tmp_path / "model", steady())) == clip_range(model) > 0.5
+    assert clip_range(PPO.load(tmp_path / "model", steady(), clip_range=0.2)) == 0.2
+    copied = PPO("MlpPolicy", steady(), n_epochs=1)
+    copied.set_parameters(model.get_parameters())
+    assert clip_range(copied) == 0.2
     assert clip_range(PPO("MlpPolicy", steady(), n_epochs=1, clip_range=0.2)) == 0.2
     model.clip_range = lambda _: 0.1
     assert clip_range(model) == 0.1

@@ -3,13 +3,12 @@
 import functools
 import inspect
 import warnings
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch as th
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback
@@ -29,13 +28,12 @@ from sb3_neural_td.algorithms.policies import (
     NeuralTDPolicy,
     uncompiled,
 )
+from sb3_neural_td.algorithms.real_values import WithRealValues
 from sb3_neural_td.algorithms.rollout import feeds_critic, link
 from sb3_neural_td.algorithms.value_head import own_values_class
 from sb3_neural_td.core.learner import Report
 from sb3_neural_td.encoding.arrays import tree_map
 from sb3_neural_td.encoding.spaces import is_image, subspaces
-
-T = TypeVar("T")
 
 #: Where the rollout buffers are that only store the values they are given
 STOCK_BUFFERS = ("stable_baselines3.common.buffers", "sb3_contrib.common.maskable.buffers")
@@ -46,28 +44,6 @@ def stock_default(algorithm: type, name: str) -> Any:
     """The default of an argument in the stock class that an algorithm derives from."""
     stock = next(kind for kind in algorithm.__mro__ if kind.__module__.startswith(("stable_baselines3.", "sb3_contrib.")))
     return inspect.signature(stock).parameters[name].default
-
-
-class _WithRealValues(CallbackList):
-    """Callbacks for which the policy gives values, although it only acts for the loop around them."""
-
-    def __init__(self, callbacks: list[BaseCallback], model: "OnPolicyMixin") -> None:
-        super().__init__(callbacks)
-        self.model = model
-        self.policy = uncompiled(model.policy)
-
-    def _with_values(self, hook: Callable[[], T]) -> T:
-        with set_for_now(self.policy, acts_only=False):
-            return hook()
-
-    def _on_rollout_start(self) -> None:
-        self._with_values(super()._on_rollout_start)
-
-    def _on_step(self) -> bool:
-        return self._with_values(super()._on_step)
-
-    def _on_rollout_end(self) -> None:
-        self._with_values(super()._on_rollout_end)
 
 
 class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):
@@ -110,6 +86,9 @@ class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):
     def _has_stock_buffer(self) -> bool:
         return getattr(self.rollout_buffer, "plain_class", object).__module__ in STOCK_BUFFERS
 
+    def _was_given(self, name: str) -> bool:
+        return self.given_arguments is None or name in self.given_arguments
+
     def _is_free(self, name: str) -> bool:
         return self._is_silent_on(name, stock_default(type(self), name))
 
@@ -128,7 +107,7 @@ class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):
         ours.init_callback(self)
         if callback is None and not progress_bar:
             return ours
-        return _WithRealValues([super()._init_callback(callback, progress_bar), ours], self)
+        return WithRealValues([super()._init_callback(callback, progress_bar), ours], self)
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> bool:
         """SB3's. The values of each step are not computed, because the trained critic gives them all in one batch."""

@@ -52,6 +52,8 @@ class ActorCriticMixin(WithCritic, _ActorCritic):
     acts_only = False
     #: From the buffer's last step until it takes its values. SB3 asks for one more value in between, which is replaced too.
     buffer_is_full = False
+    #: From each of the buffer's steps until the loop's next call of ``forward``
+    buffer_awaits_action = False
 
     def __init__(self, *args: object, critic_type: str = "V", **kwargs: Any) -> None:
         if critic_type not in ("V", "Q"):
@@ -90,7 +92,10 @@ class ActorCriticMixin(WithCritic, _ActorCritic):
 
     def forward(self, obs: PyTorchObs, *args: Any, **kwargs: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         actions, values, log_prob = super().forward(obs, *args, **kwargs)  # type: ignore[arg-type]
-        return actions, th.zeros_like(values) if self.acts_only else self.state_values(obs), log_prob
+        if not (self.acts_only and self.buffer_awaits_action):
+            return actions, self.state_values(obs), log_prob
+        self.buffer_awaits_action = False  # any further call in this step is the env's, which may use the values
+        return actions, th.zeros_like(values), log_prob
 
     def evaluate_actions(self, obs: PyTorchObs, *args: Any, **kwargs: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor | None]:
         """

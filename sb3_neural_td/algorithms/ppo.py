@@ -48,10 +48,10 @@ class PPO(ChoosesSettings, sb3.PPO):
     #: The ``n_steps`` that we last chose, and how many rollouts have had it. Any other length is the script's.
     _chosen_steps: int | None = None
     _n_rollouts = 0
+    #: The rows that the actor has trained on, if it is known to have begun at random
+    _rows_since_random: int | None = None
 
     def _settings(self) -> dict[str, object]:
-        if not self._is_free("n_steps"):
-            return {}
         self._chosen_steps = first_steps(self.n_envs, self.batch_size, stock=self.n_steps)
         return {"n_steps": self._chosen_steps}
 
@@ -67,7 +67,7 @@ class PPO(ChoosesSettings, sb3.PPO):
 
     def _chooses_steps(self) -> bool:
         is_unchanged = self.n_steps == self._chosen_steps == self.rollout_buffer.buffer_size
-        return is_unchanged and "n_steps" not in (self.given_arguments or ()) and self._has_stock_buffer()
+        return is_unchanged and not self._was_given("n_steps") and self._has_stock_buffer()
 
     def _count_rollout(self) -> None:
         """SB3 resets the buffer before each rollout, which gives its arrays the new size."""
@@ -81,13 +81,20 @@ class PPO(ChoosesSettings, sb3.PPO):
         """Wider than stock's at first, if the script is silent and the actor is known to have begun at random."""
         schedule = cast(Schedule, self.clip_range)
         stock = stock_default(type(self), "clip_range")
-        is_given = self.given_arguments is None or "clip_range" in self.given_arguments
-        is_silent = not is_given and schedule(0) == schedule(1) == stock
-        if is_silent and self._input_scales.was_sized and self._has_plain_actor():
-            return FloatSchedule(stock + CLIP_EXCESS * math.exp(-self._input_scales.n_rows / CLIP_FADE))
+        is_silent = not self._was_given("clip_range") and schedule(0) == schedule(1) == stock
+        if is_silent and self._rows_since_random is not None and self._has_plain_actor():
+            return FloatSchedule(stock + CLIP_EXCESS * math.exp(-self._rows_since_random / CLIP_FADE))
         return schedule
 
+    def _count_rows(self) -> None:
+        """The count is saved with the model, which the inputs' statistics are not."""
+        if self._rows_since_random is not None:
+            self._rows_since_random += self.rollout_buffer.buffer_size * self.rollout_buffer.n_envs
+        elif self._input_scales.was_sized:
+            self._rows_since_random = self._input_scales.n_rows
+
     def _train_actor(self, layer: nn.Linear | None) -> None:
+        self._count_rows()
         with set_for_now(self, clip_range=self._clip_schedule()):
             self._run_epochs(layer)
 

@@ -39,11 +39,13 @@ class CriticBuffer(RolloutBuffer):
 
     def reset(self) -> None:
         self.feeder.policy.buffer_is_full = False
+        self.feeder.policy.buffer_awaits_action = True
         self.feeder.close_rollout()
         super().reset()
 
     def add(self, obs: np.ndarray, action: np.ndarray, reward: np.ndarray, *args: Any, **kwargs: Any) -> None:
         super().add(obs, action, self.feeder.record(obs, reward), *args, **kwargs)
+        self.feeder.policy.buffer_awaits_action = True
         if self.full:
             self.feeder.policy.buffer_is_full = True
 

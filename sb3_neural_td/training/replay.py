@@ -67,6 +67,7 @@ class Replay:
         self.report: Report | None = None
         #: Of the blocks since that report
         self.bound_fractions: list[float] = []
+        self.steps_since_report = 0.0
         self.owed = 0.0
         #: The count of updates at which the scales and the traces are next looked at
         self.check_at = 0.0
@@ -105,9 +106,10 @@ class Replay:
         return Trace(task.n_steps or self.chosen_length, task.gamma, min(task.largest_reward, self.glitch), task.follows)
 
     def train(self, rows: ReplayRows, task: Task, n_steps: float) -> Report | None:
-        """Do the work owed for ``n_steps`` env steps, in whole blocks. Return the report of the latest check."""
+        """Do the work owed for ``n_steps`` env steps, in whole blocks. Return the latest report."""
         share = self.noise.work_share if rows.end != self.asked_end else 1.0  # work without new rows is asked for on purpose
         self.asked_end = rows.end
+        self.steps_since_report += n_steps
         owed = self.owed + n_steps * self.updates_per_step * self.pace(rows) * share
         while owed > 0:
             self._train_block(rows, task)
@@ -139,8 +141,10 @@ class Replay:
             errors = targets[rows_measured] - self.critics[0].values([part[rows_measured] for part in parts])
             scale = max(self.learner.units.scale, rms(batch.mean_rewards))
             self.noise.observe(errors[:n_unseen] / scale, errors[n_unseen:] / scale, batch.mean_rewards / scale)
-        if checks:
+        # Checks are spaced by updates, so they are rare while the work is cut down.
+        if checks or self.steps_since_report >= REPLAY.check_every:
             self.report = self._measure_and_regress(parts, targets, task.env_share)
+            self.steps_since_report = 0.0
         else:
             self.bound_fractions.append(self._regress(parts, targets, task.env_share))
 
