@@ -27,14 +27,16 @@ LEARNING = (
     "trainer.py",
     "training/*.py",
 )
-#: The files among those that only some algorithms run
+#: The files among those that only some algorithms run, or only the critic of images
 ONLY_FOR = {
     "a2c.py": {"A2C"},
     "credit.py": {"A2C", "PPO"},
     "epochs.py": {"PPO"},
     "input_scales.py": {"A2C", "PPO"},
+    "minibatch.py": {"images"},
     "on_policy.py": {"A2C", "PPO"},
     "ppo.py": {"PPO"},
+    "real_values.py": {"A2C", "PPO"},
     "silent.py": {"A2C", "PPO"},
 }
 
@@ -53,12 +55,13 @@ def code_of(path: Path) -> str:
 
 
 @functools.cache
-def fingerprint(algorithm: str, package: Path = PACKAGE) -> dict[str, str]:
+def fingerprint(algorithm: str, package: Path = PACKAGE, has_images: bool = False) -> dict[str, str]:
     """A hash of the algorithm's learning code, and the libraries' versions."""
+    uses = {algorithm, "images"} if has_images else {algorithm}
     digest = hashlib.sha256()
     for pattern in LEARNING:
         for path in sorted(package.glob(pattern)):
-            if algorithm in ONLY_FOR.get(path.name, {algorithm}):
+            if uses & ONLY_FOR.get(path.name, uses):
                 digest.update(code_of(path).encode())
     return {"code": digest.hexdigest()[:16]} | {name: version(name) for name in LIBRARIES}
 

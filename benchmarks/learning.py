@@ -93,7 +93,8 @@ class Run:
         }
 
     def stored_as(self, name: str) -> cache.Cache:
-        made_by = cache.fingerprint(self.algorithm) if self.library == OURS else None
+        has_images = self.kwargs.get("policy") == "CnnPolicy"
+        made_by = cache.fingerprint(self.algorithm, has_images=has_images) if self.library == OURS else None
         return cache.Cache(cache.FOLDER / self.library / f"{name}.json", repr(self), made_by)
 
     def result(self, seed: int) -> dict[str, Any]:

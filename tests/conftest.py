@@ -6,6 +6,7 @@ fails. The same goes for ``averaging`` and ``projection``.
 """
 
 import math
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -50,9 +51,12 @@ SABOTAGES = {"learning": without_learning, "averaging": without_averaging, "proj
 
 def pytest_addoption(parser):
     parser.addoption("--sabotage", choices=SABOTAGES, help="switch this off, and expect the tests marked with it to fail")
+    parser.addoption("--gpu", action="store_true", help="leave a GPU visible, which only test_gpu.py expects")
 
 
 def pytest_configure(config):
+    if not config.getoption("gpu"):  # SB3 would put every model on it
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     for part in SABOTAGES:
         config.addinivalue_line("markers", f"{part}: the test claims that {part} works, so it must fail without it")
 

@@ -1,4 +1,4 @@
-"""With a GPU, which SB3 takes by default wherever there is one."""
+"""With a GPU, which SB3 takes by default wherever there is one. Run ``pytest --gpu tests/test_gpu.py``."""
 
 import gymnasium as gym
 import numpy as np
@@ -14,7 +14,7 @@ from tests.test_models import ALGORITHMS, action_space, probe
 from tests.toys import PICTURE, UNIT, Extractor, flip, guess
 
 pytestmark = [
-    pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU and --gpu"),
     pytest.mark.filterwarnings("ignore:You are trying to run"),
 ]
 NETWORKS = ("wide", "deep", "torch")
