@@ -30,6 +30,7 @@ SHARED = (
     *("data", "horizon", "gamma", "n_steps", "n_episodes", "precision", "metrics", "n_envs", "use_critic"),
     *("deterministic", "seed", "exploration", "vec_normalize", "progress_bar"),
 )
+FOR_COMPARE = ("by", "lowest_first", "drop_losers", "n_jobs")
 #: The copies inside a ``VecEnv`` wrapper, unless --n-envs is given
 N_STACKED = 8
 
@@ -94,6 +95,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--vec-normalize", nargs="+", metavar="FILE", help="the statistics: one file for all models, or one each"
     )
     many.add_argument("--by", metavar="FIGURE", help="episode_return, episode_length, value, is_success or one of --metrics")
+    many.add_argument("--lowest-first", action="store_true", help="count a lower figure as better, as for a cost")
     many.add_argument("--drop-losers", action="store_true", help="give the steps of clear losers to the other models")
     many.add_argument("--n-jobs", type=int, metavar="N", help="processes; -1 for one on each core")
     return parser
@@ -144,6 +146,9 @@ class _EnvMaker:
             if not outer:
                 return self._make_one(inner)
             return _wrap(DummyVecEnv([lambda: self._make_one(inner)] * (self.n_envs or N_STACKED)), outer)
+        except gym.error.UnregisteredEnv as error:
+            hint = "" if ":" in self.env_id else " For an env of your own, pass --env MODULE:ID."
+            raise ValueError(f"{error}{hint}") from error
         except (TypeError, AssertionError) as error:
             raise ValueError(f"The env cannot be made with these --env-kwargs and wrappers: {error}") from error
 
@@ -172,7 +177,8 @@ def _run(args: argparse.Namespace) -> Evaluation | Comparison:
         options["vec_normalize"] = False
     if args.command == "evaluate":
         return evaluate(args.model, **options)
-    return compare(args.models, by=args.by, drop_losers=args.drop_losers, n_jobs=args.n_jobs, **options)
+    options |= {name: getattr(args, name) for name in FOR_COMPARE}
+    return compare(args.models, **options)
 
 
 def _write_plots(result: Evaluation | Comparison, args: argparse.Namespace) -> None:

@@ -80,7 +80,7 @@ class NeuralTDCritic(nn.Module):
         ``max_updates``, ``updates_per_step`` and the others on the manual's page of options
     """
 
-    #: Whether it was built with an ``updates_per_step``, which a ``ReplayTrainer`` then keeps to on noisy rewards too
+    #: Whether you passed ``updates_per_step``. If not, a ``ReplayTrainer`` makes fewer updates while the rewards are noisy.
     is_work_given = False
 
     def __init__(
@@ -156,7 +156,7 @@ class NeuralTDCritic(nn.Module):
 
     @property
     def reward_range(self) -> tuple[float, float]:
-        """The lowest and the highest of 0 and the rewards that bound the values."""
+        """The range (low, high) of the rewards in training, in raw units and widened to hold 0. It bounds the values."""
         return self.learner.bound.reward_range
 
     @property

@@ -109,6 +109,24 @@ def test_the_figure_that_ranks():
         compare(policies, env, by="speed")
 
 
+@pytest.mark.parametrize("drop_losers", [False, True])
+def test_the_lowest_can_rank_first(drop_losers):
+    policies = [always(action) for action in (50, 0, 20, 10)]
+    result = compare(policies, Lottery, n_episodes=40, lowest_first=True, drop_losers=drop_losers, seed=0)
+    assert result.ranking[:2] == [1, 3] and result.contenders == [1] and result.best == 1
+    assert set(result.dropped) == ({0, 2} if drop_losers else set())
+
+
+def test_mistakes_of_a_newcomer_are_named():
+    with pytest.raises(TypeError, match=r"compare\(\) got an unexpected keyword argument 'n_eval_episodes'"):
+        compare([always(0)], Lottery, n_eval_episodes=5)
+    with pytest.raises(TypeError, match=r"not \(mean, std\)"):
+        _mean, _std = evaluate(always(0), Lottery, n_episodes=5)
+    models = {"fits": A2C("MlpPolicy", "CartPole-v1"), "other": A2C("MlpPolicy", "Acrobot-v1")}
+    with pytest.raises(ValueError, match=r"Policy 'other': .*observation space"):
+        compare(models, "CartPole-v1", n_episodes=4)
+
+
 @pytest.mark.parametrize("budget", ["n_steps", "n_episodes"])
 def test_clear_losers_leave_their_steps_to_the_close_ones(budget):
     actions = [0, 10, 20, 50, 30, 51]

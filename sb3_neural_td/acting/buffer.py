@@ -81,7 +81,8 @@ class SarsaBuffer:
         :param observations: The raw observations from before the step, ``(envs, ...)``, or one for a single env
         :param actions: What the env was given, in its units, ``(envs, ...)``, or one for a single env
         :param step: All that ``env.step(actions)`` returned
-        :return: What was recorded, in batches of one row an env, by the field names of ``Transitions`` and ``kept``
+        :return: What was recorded, under the field names of ``Transitions``, with one row for each env. Its entry ``"kept"``
+            is False for an env whose step was only an automatic reset, and is left out of the data.
         """
         record = self._read_outcome(step)
         record["observations"] = self._batch(self.observation_space, observations, "observations")

@@ -54,7 +54,8 @@ class NeuralTDAlgorithm(BaseAlgorithm):
     stock_policy: ClassVar[type[BasePolicy]]
     policy: WithCritic
     gamma: float
-    #: The policy's critic, in the env's raw units
+    #: The policy's critic, or the first of its twins. Its ``predict`` takes and gives the env's raw units. In SAC, TD3 and
+    #: DDPG, calling it works as in stock, on normalised observations and on actions in [-1, 1].
     critic: NeuralTDCritic
     #: What ``_default_policy_kwargs`` gave when the model was new. It is saved, beside the user's ``policy_kwargs``.
     policy_defaults: PolicyKwargs
@@ -120,7 +121,12 @@ class NeuralTDAlgorithm(BaseAlgorithm):
     def set_parameters(
         self, load_path_or_dict: str | Parameters, exact_match: bool = True, device: th.device | str = "auto"
     ) -> None:
-        """As in SB3. From a stock model's parameters, take the actor and leave the critic as it is."""
+        """
+        As in SB3.
+
+        Of a stock model's parameters it takes the actor, and leaves the critic as it is. A stock DQN has no actor, and is
+        refused.
+        """
         if isinstance(load_path_or_dict, dict):
             parameters = load_path_or_dict
         else:
@@ -185,7 +191,11 @@ class NeuralTDAlgorithm(BaseAlgorithm):
 
     @classmethod
     def load(cls: type[SelfAlgorithm], *args: Any, **kwargs: Any) -> SelfAlgorithm:
-        """As in SB3. A stock model's file gives its actor and settings, with a new critic. Arguments count as the script's."""
+        """
+        As in SB3. Keyword arguments override the saved settings, and are then kept as if they had been given to a new model.
+
+        A stock model's file gives its actor and its settings, with a new critic. A stock DQN has no actor, and is refused.
+        """
         try:
             model = super().load(*args, _from_file=True, **kwargs)
         except (AttributeError, KeyError) as error:

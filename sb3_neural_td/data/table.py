@@ -107,9 +107,10 @@ def _choose_columns(table: Table, named: Mapping[str, Columns | None]) -> dict[s
     for role, usual in USUAL_NAMES.items():
         names.setdefault(role, _find_usual(free, usual, role in VECTORS))
         if role in REQUIRED and not names[role]:
+            numbered = f" (several to {usual[0]}_0, {usual[0]}_1 and so on)" if role in VECTORS else ""
             raise ValueError(
-                f"The table lacks a column named {role!r}: name its {role} in Transitions.from_table. "
-                f"Its columns are {list(table.columns)}."
+                f"The table lacks a column named {role!r}. Its columns are {list(table.columns)}. "
+                f"Rename the right one to any of {list(usual)}{numbered}, or name it in Transitions.from_table."
             )
     if named.get("time") is None and not names["episodes"] and list(map(plain, names["time"])) == ["time"]:
         names["time"] = []  # it could be the time of day, whose return to 0 begins no episode

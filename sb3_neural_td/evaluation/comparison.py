@@ -34,6 +34,8 @@ class Comparison:
     by: str
     #: The policies that ``drop_losers`` dropped early, each with the number of episodes that it had
     dropped: Mapping[Hashable, int] = field(default_factory=dict)
+    #: Whether a lower figure is better, as with a cost
+    lowest_first: bool = False
 
     def __getitem__(self, name: Hashable) -> Evaluation:
         if name not in self.results:
@@ -42,15 +44,22 @@ class Comparison:
 
     @property
     def ranking(self) -> list[Hashable]:
-        """The names, from the highest figure down. Those that were dropped early come after the others."""
-        return sorted(self.results, key=lambda name: (name in self.dropped, -self[name].measure(self.by).value))
+        """The names, from the best figure to the worst. Those that were dropped early come after the others."""
+        sign = 1 if self.lowest_first else -1
+        return sorted(self.results, key=lambda name: (name in self.dropped, sign * self[name].measure(self.by).value))
 
     @property
     def contenders(self) -> list[Hashable]:
         """The first in the ranking, and each policy that the evidence does not show to be behind it."""
         first, *others = self.ranking
         gaps = {name: self.difference(name, first).interval for name in others if name not in self.dropped}
-        return [first, *(name for name, gap in gaps.items() if gap is None or gap[1] >= 0)]
+        return [first, *(name for name, gap in gaps.items() if not self._is_behind(gap))]
+
+    def _is_behind(self, gap: Interval | None) -> bool:
+        if gap is None:
+            return False
+        low, high = gap
+        return low > 0 if self.lowest_first else high < 0
 
     @property
     def best(self) -> Hashable | None:
@@ -60,7 +69,7 @@ class Comparison:
 
     def difference(self, first: Hashable, second: Hashable, figure: str | None = None) -> Difference:
         """
-        How far one policy is ahead of another. Their episodes are paired, so the luck that they share cancels.
+        One policy's figure minus another's. Their episodes are paired, so the luck that they share cancels.
 
         The interval holds for this one pair. It makes no allowance for picking the pair after seeing the values.
 

@@ -7,7 +7,7 @@ import os
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -150,3 +150,14 @@ def _rebuild(settings: dict[str, Any], weights: State) -> BasePolicy:
     policy = rebuild_policy({**settings, **converted, "policy_kwargs": arguments}, weights)
     vars(policy)["exploration_rate"] = settings.get("exploration_rate") or 0.0  # where a DQN model has it
     return policy
+
+
+@contextmanager
+def naming_policy(name: Hashable) -> Iterator[None]:
+    """Say which of several policies an error concerns. A lone policy has the name None."""
+    try:
+        yield
+    except ValueError as error:
+        if name is not None and type(error) is ValueError:  # a subclass may read its arguments in its own way
+            error.args = (f"Policy {name!r}: {error}",)
+        raise

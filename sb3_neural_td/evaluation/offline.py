@@ -1,6 +1,6 @@
 """Evaluating policies from the logs of another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +14,7 @@ from sb3_neural_td.evaluation.combined import model_and_critic
 from sb3_neural_td.evaluation.corrected import corrected_critic
 from sb3_neural_td.evaluation.empirical import Counts, Walk
 from sb3_neural_td.evaluation.estimator import VALUE, Findings, Settings
+from sb3_neural_td.evaluation.loading import naming_policy
 from sb3_neural_td.evaluation.logged import Logged, make_actor, prepare, with_spaces
 from sb3_neural_td.evaluation.result import Evaluation
 from sb3_neural_td.evaluation.survey import Survey, World, outline, with_world
@@ -30,7 +31,7 @@ NO_VARIATION = "The logs show no variation in the outcome. The interval cannot s
 
 
 def survey_logs(
-    agents: Sequence[Agent], data: object, settings: Settings, options: Mapping[str, object]
+    named: Mapping[Hashable, Agent], data: object, settings: Settings, options: Mapping[str, object]
 ) -> tuple[Survey, Settings]:
     """
     Do the work that the policies share. The settings come back with the horizon.
@@ -44,13 +45,15 @@ def survey_logs(
             raise ValueError(f"{name} needs an env")
     if options.get("horizon") is not None:
         settings = replace(settings, horizon=count("horizon", options["horizon"]))
+    agents = list(named.values())
     given = {name: options[name] for name in SPACES if options.get(name) is not None}
     logs = with_spaces(replace(read_logs(data), **given), agents, settings)  # type: ignore[arg-type]
     if settings.gamma == 1 and settings.horizon is None and not logs.transitions.terminated.any():
         raise ValueError(reasons.NEVER_ENDS)
     survey = outline(logs, options.get("starts"))
-    for agent in agents:
-        agent.check_raw_units(survey.data)
+    for policy_name, agent in named.items():
+        with naming_policy(policy_name):
+            agent.check_raw_units(survey.data)
     settings.can_make_critic(_actor(agents[0], survey, settings))  # a wrong option should not wait for the model
     return with_world(survey, settings), settings
 

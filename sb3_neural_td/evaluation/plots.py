@@ -105,6 +105,8 @@ def _grid_shape(n: int, grid: Sequence[int] | None) -> Sequence[int]:
 
 def _columns(observations: Tree, inputs: Sequence[int]) -> np.ndarray:
     columns = [column for part in leaves(observations) for column in part.reshape(len(part), -1).T]
+    if len(columns) < 2:
+        raise ValueError("A map needs two numbers, and the observation has only one. Plot v(observations) against it instead.")
     if np.shape(inputs) != (2,) or not all(isinstance(i, int | np.integer) and 0 <= i < len(columns) for i in inputs):
         raise ValueError(f"inputs must be two places in the observation, from 0 to {len(columns) - 1}, got {inputs!r}")
     return np.array([columns[i] for i in inputs], float)

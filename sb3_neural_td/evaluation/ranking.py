@@ -1,5 +1,6 @@
 """Rank several policies."""
 
+import inspect
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -24,7 +25,7 @@ from sb3_neural_td.evaluation.estimator import (
     find_figure,
     progress,
 )
-from sb3_neural_td.evaluation.loading import PolicySource, StatisticsSource, make_agent
+from sb3_neural_td.evaluation.loading import PolicySource, StatisticsSource, make_agent, naming_policy
 from sb3_neural_td.evaluation.offline import FOR_DATA, evaluate_offline, survey_logs
 from sb3_neural_td.evaluation.online import MAX_KEPT, Plan, check_metrics, conclude, evaluate_online
 from sb3_neural_td.evaluation.outcomes import Outcomes
@@ -40,6 +41,7 @@ def compare(
     *,
     data: object = None,
     by: str | None = None,
+    lowest_first: bool = False,
     drop_losers: bool = False,
     gamma: float | None = None,
     seed: int | None = None,
@@ -55,9 +57,10 @@ def compare(
         other policy by its index.
     :param env: As for ``evaluate``. With ``n_jobs``, it must be an id, or a function or env that can be pickled.
     :param data: In place of ``env``, logs as for ``evaluate``
-    :param by: The figure to rank by, highest first: ``"episode_return"``, ``"episode_length"``, ``"value"``, ``"is_success"``
-        or one of ``metrics``. By default it is the episode return, or the discounted value if ``gamma`` is given or there is
-        no episode return.
+    :param by: The figure to rank by: ``"episode_return"``, ``"episode_length"``, ``"value"``, ``"is_success"`` or one of
+        ``metrics``. By default it is the episode return, or the discounted value if ``gamma`` is given or there is no episode
+        return.
+    :param lowest_first: Count a lower figure as better, as for a cost. By default the highest is the best.
     :param drop_losers: Run the policies in heats, and give the steps of those that fall behind to the others. It needs an env.
     :param gamma: The discount of ``value``; by default that of the models, which must then agree
     :param seed: The same seed gives the same result
@@ -79,17 +82,17 @@ def compare(
         if drop_losers:
             raise ValueError("drop_losers needs an env")
         by = find_figure(by or VALUE, [VALUE], "by")
-        survey, settings = survey_logs(list(agents.values()), data, replace(settings, progress_bar=progress_bar), options)
+        survey, settings = survey_logs(agents, data, replace(settings, progress_bar=progress_bar), options)
         job = partial(evaluate_offline, survey=survey, settings=replace(settings, progress_bar=False))
-        return Comparison(_evaluate_each(job, agents, n_jobs, progress_bar), by)
+        return Comparison(_evaluate_each(job, agents, n_jobs, progress_bar), by, lowest_first=lowest_first)
     plan, by = _plan_for(by, options, is_repeatable=seed is not None)
     dropped: dict[Hashable, int] = {}
     if drop_losers:
-        results, dropped = _Race(agents, env, plan, settings, by, n_jobs).run(progress_bar)
+        results, dropped = _Race(agents, env, plan, settings, by, lowest_first, n_jobs).run(progress_bar)
     else:
         results = _evaluate_each(partial(evaluate_online, env=env, plan=plan, settings=settings), agents, n_jobs, progress_bar)
     check_metrics(plan.metrics, results.values())
-    return Comparison(results, _ranking_figure(by, results), dropped)
+    return Comparison(results, _ranking_figure(by, results), dropped, lowest_first)
 
 
 def _plan_for(by: str | None, options: dict[str, Any], is_repeatable: bool) -> tuple[Plan, str | None]:
@@ -97,6 +100,8 @@ def _plan_for(by: str | None, options: dict[str, Any], is_repeatable: bool) -> t
     for name in FOR_DATA:
         if options.pop(name, None) is not None:
             raise ValueError(f"{name} goes with data; an env has its own")
+    for name in options.keys() - inspect.signature(make_plan).parameters.keys():
+        raise TypeError(f"compare() got an unexpected keyword argument {name!r}")
     plan = replace(make_plan(**options), is_repeatable=is_repeatable)
     if by is None:
         return plan, None
@@ -111,20 +116,27 @@ def _evaluate_each(
 ) -> dict[Hashable, Evaluation]:
     results = {}
     with progress(progress_bar, "Evaluating", len(agents), "policy") as bar:
-        for name, result in zip(agents, _in_parallel(job, agents.values(), n_jobs), strict=True):
+        for name, result in zip(agents, _in_parallel(job, agents, n_jobs), strict=True):
             results[name] = result
             bar.update()
     return results
 
 
-def _in_parallel(job: Callable[[Agent], Evaluation], agents: Iterable[Agent], n_jobs: int | None) -> Iterator[Evaluation]:
+def _in_parallel(
+    job: Callable[[Agent], Evaluation], agents: dict[Hashable, Agent], n_jobs: int | None
+) -> Iterator[Evaluation]:
     from joblib import Parallel, delayed
 
     try:
         parallel = Parallel(n_jobs, return_as="generator")
     except ValueError:  # Ray's backend, among others, returns only whole lists
         parallel = Parallel(n_jobs)
-    return iter(parallel(delayed(job)(agent) for agent in agents))
+    return iter(parallel(delayed(_run_named)(job, name, agent) for name, agent in agents.items()))
+
+
+def _run_named(job: Callable[[Agent], Evaluation], name: Hashable, agent: Agent) -> Evaluation:
+    with naming_policy(name):
+        return job(agent)
 
 
 def _shared_gamma(agents: Iterable[Agent]) -> float | None:
@@ -147,7 +159,14 @@ class _Race:
     """Plays the rounds that ``race`` asks for, and keeps their steps."""
 
     def __init__(
-        self, agents: dict[Hashable, Agent], env: EnvSource, plan: Plan, settings: Settings, by: str | None, n_jobs: int | None
+        self,
+        agents: dict[Hashable, Agent],
+        env: EnvSource,
+        plan: Plan,
+        settings: Settings,
+        by: str | None,
+        lowest_first: bool,
+        n_jobs: int | None,
     ) -> None:
         if plan.precision is not None or plan.exploration:
             raise ValueError("drop_losers shares out n_steps or n_episodes, so it cannot go with precision or exploration")
@@ -157,6 +176,7 @@ class _Race:
         self.plan = plan
         self.settings = settings
         self.figure = by or EPISODE_RETURN
+        self.lowest_first = lowest_first
         self.n_jobs = n_jobs
         self.rounds: list[list[Evaluation]] = [[] for _ in agents]
 
@@ -173,7 +193,8 @@ class _Race:
         plan = replace(self.plan, budget=budget, use_critic=False, max_bytes=MAX_KEPT // (N_ROUNDS + 1))
         settings = replace(self.settings, seed=derive(self.settings.seed, index))
         job = partial(evaluate_online, env=self.env, plan=plan, settings=settings)
-        for place, result in zip(places, _in_parallel(job, [self.agents[at] for at in places], self.n_jobs), strict=True):
+        playing = {self.names[place]: self.agents[place] for place in places}
+        for place, result in zip(places, _in_parallel(job, playing, self.n_jobs), strict=True):
             self.rounds[place].append(result)
         bar.update()
         return [self._runs(place)[-1].outcomes for place in places]
@@ -184,7 +205,8 @@ class _Race:
     def _score(self, outcomes: Outcomes) -> Estimate:
         if self.figure not in outcomes.totals:
             raise ValueError('Some episodes do not end, so drop_losers needs by="value"')
-        return outcomes.mean(self.figure)
+        mean = outcomes.mean(self.figure)
+        return Estimate(-mean.samples, keys=mean.keys) if self.lowest_first else mean
 
     def _conclude(self, place: int) -> Evaluation:
         episodes = Episodes.join(self._runs(place))
@@ -207,7 +229,11 @@ def _make_agents(policies: object, vec_normalize: object) -> dict[Hashable, Agen
         vec_normalize = dict.fromkeys(named, vec_normalize)
     if not isinstance(vec_normalize, Mapping) or vec_normalize.keys() != named.keys():
         raise ValueError(f"vec_normalize must be one for all the policies, or one for each of the {len(named)}")
-    return {name: make_agent(policy, vec_normalize[name]) for name, policy in named.items()}
+    agents = {}
+    for name, policy in named.items():
+        with naming_policy(name):
+            agents[name] = make_agent(policy, vec_normalize[name])
+    return agents
 
 
 def _name(policies: list[PolicySource]) -> dict[Hashable, PolicySource]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -211,7 +211,8 @@ class Evaluation:
     @cached_property
     def held_out(self) -> HeldOut | None:
         """
-        The points of ``plot_returns``: the arrays ``predicted`` and ``observed``, of up to 2,000 values each. None from logs.
+        The points of ``plot_returns``, or None from logs. It has the arrays ``predicted`` and ``observed``, which are in raw
+        reward units and have the shape ``(n,)``, with n up to 2,000.
 
         ``predicted`` is V(s) from a critic that has not seen the episode, and ``observed`` is the discounted return that
         followed s. Where a time limit cut the episode, V of its last state completes that return.
@@ -232,7 +233,11 @@ class Evaluation:
 
     def q(self, observations: Tree, actions: object) -> np.ndarray:
         """
-        Q(s, a): the discounted return of taking an action and following the policy afterwards. It looks past any time limit.
+        Q(s, a): the discounted return of taking an action and following the policy afterwards.
+
+        Like ``v``, it looks past a time limit, where ``value`` stops. With ``gamma=1`` that sum could be infinite. So with an
+        env both then stop at the time limit, and from logs with a ``horizon`` they use the discount ``critic.gamma``, which is
+        1 - 1 / ``horizon`` and at most 0.99.
 
         :param observations: Raw observations, shape ``(n, *observation_space.shape)``, or a single one
         :param actions: In the env's units, shape ``(n, *action_space.shape)``, or a single one
@@ -242,8 +247,9 @@ class Evaluation:
 
     def v(self, observations: Tree, action_masks: object = None, n_draws: int = 64) -> np.ndarray:
         """
-        V(s): the mean of ``q`` over the policy's actions. For a policy that keeps state, it is the mean return that followed
-        s.
+        V(s): the mean of ``q`` over the policy's actions, with the same discount and the same view of time limits.
+
+        For a policy that keeps state, it is the mean return that followed s.
 
         :param observations: Raw observations, shape ``(n, *observation_space.shape)``, or a single one
         :param action_masks: For a policy that takes masks, shape ``(n, number of actions)``
@@ -275,6 +281,13 @@ class Evaluation:
             "opinions": self.opinions,
             "seed": self.settings.seed,
         }
+
+    def __iter__(self) -> NoReturn:
+        """For a script that unpacks the result, as it did that of ``evaluate_policy``."""
+        raise TypeError(
+            "evaluate returns one object, not (mean, std). "
+            "The mean is result.episode_return.value, and the spread is result.episode_return.samples.std()."
+        )
 
     def __repr__(self) -> str:
         table = [(label(figure), str(self.measure(figure))) for figure in self.findings.estimates]

@@ -73,7 +73,8 @@ def evaluate(
     :param metrics: Keys of ``info`` to sum over each episode
     :param n_envs: The most copies to make from an id or a function; 64 by default
     :param use_critic: Whether to fit a critic that narrows the intervals. By default one is fitted under a budget of steps.
-        With ``n_episodes`` or ``precision`` it is skipped where steps are cheap.
+        With ``n_episodes`` or ``precision`` it is fitted only where steps seem costly, and never with both ``n_episodes``
+        and a ``seed``.
     :param exploration: In half of ``n_steps``, take a random action with this probability, so that ``q`` is learned for
         actions that the policy avoids. The figures come from the other half.
     :param data: ``Transitions``, a ``ReplayBuffer``, a table with the usual names of columns (as in D4RL and d3rlpy), the file
@@ -98,7 +99,7 @@ def evaluate(
     for_data = {"horizon": horizon, "starts": starts, "observation_space": observation_space, "action_space": action_space}
     if env is None:
         for_env = {"n_episodes": n_episodes, "precision": precision, "metrics": plan.metrics, "n_envs": n_envs}
-        survey, settings = survey_logs([agent], data, settings, {**for_data, **for_env, "exploration": exploration})
+        survey, settings = survey_logs({None: agent}, data, settings, {**for_data, **for_env, "exploration": exploration})
         return evaluate_offline(agent, survey, settings)
     if any(value is not None for value in for_data.values()):
         raise ValueError("horizon, starts, observation_space and action_space go with data; an env has its own")
