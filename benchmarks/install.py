@@ -47,7 +47,6 @@ def main() -> None:
             subprocess.run(arguments, cwd=folder, env=environment | ({} if "pip" in arguments else home), check=True)
 
         run(sys.executable, "-m", "venv", "env")
-        run(python, "-m", "pip", "install", "-q", "torch==2.13.0")
         run(python, "-m", "pip", "wheel", "-q", "--no-deps", f"git+{ROOT.as_uri()}")
         sources = {
             "wheel": [str(next(Path(folder).glob("*.whl")))],

@@ -107,7 +107,7 @@ class Run:
             stored.put(seed, result)
         return result
 
-    def curves(self, seeds: range) -> "Curves":
+    def curves(self, seeds: range) -> Curves:
         return Curves.of([self.result(seed) for seed in seeds])
 
     def seconds_per_step(self, steps: int, warm_up: int) -> float:
@@ -151,7 +151,7 @@ class Curves:
     counts: np.ndarray
 
     @classmethod
-    def of(cls, results: list[dict[str, Any]]) -> "Curves":
+    def of(cls, results: list[dict[str, Any]]) -> Curves:
         """From the result of each seed."""
         return cls(*(np.array([result[key] for result in results]) for key in ("sum", "count")))
 
@@ -166,7 +166,7 @@ class Curves:
         last = np.s_[:, -self.sums.shape[1] // 5 :]
         return float(np.mean(self.sums[last].sum(1) / self.counts[last].sum(1)))
 
-    def resample(self, rng: np.random.Generator) -> "Curves":
+    def resample(self, rng: np.random.Generator) -> Curves:
         seeds = rng.integers(len(self.sums), size=len(self.sums))
         return Curves(self.sums[seeds], self.counts[seeds])
 

@@ -27,7 +27,7 @@ class Table:
 
     def q(self, probabilities: np.ndarray) -> np.ndarray:
         """The exact Q of a policy, (states, actions)."""
-        choose = sparse.block_diag(list(probabilities[:, None, :]))
+        choose = sparse.block_diag([sparse.coo_array(row) for row in probabilities[:, None, :]])
         system = sparse.identity(len(self.rewards)) - self.gamma * self.moves @ choose
         return spsolve(system.tocsc(), self.rewards).reshape(self.shape)
 

@@ -1,7 +1,7 @@
 """Generalized advantage estimation (Schulman et al. 2016) with a critic's values."""
 
 from collections.abc import Callable
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, Protocol
 
 import numpy as np
 from gymnasium import spaces
@@ -20,8 +20,8 @@ from sb3_neural_td.training.rows import Rows, check_rows
 from sb3_neural_td.training.stream import Stream
 
 #: A model, or a function of one observation
-Actor: TypeAlias = Predictor | Callable[..., object]
-GaeLambda: TypeAlias = float | Literal["auto"]
+type Actor = Predictor | Callable[..., object]
+type GaeLambda = float | Literal["auto"]
 
 
 class Critic(Protocol):

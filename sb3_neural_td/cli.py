@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import gymnasium as gym
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
@@ -34,7 +34,7 @@ FOR_COMPARE = ("by", "lowest_first", "drop_losers", "n_jobs")
 #: The copies inside a ``VecEnv`` wrapper, unless --n-envs is given
 N_STACKED = 8
 
-Wrapper: TypeAlias = Callable[..., object]
+type Wrapper = Callable[..., object]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -111,7 +111,7 @@ def _keywords(pairs: Sequence[str]) -> dict[str, object]:
         text = pair[len(name) + 1 :]
         try:
             keywords[name] = ast.literal_eval({"true": "True", "false": "False", "null": "None"}.get(text, text))
-        except (ValueError, SyntaxError):
+        except ValueError, SyntaxError:
             keywords[name] = text
     return keywords
 

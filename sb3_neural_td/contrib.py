@@ -61,6 +61,6 @@ class RecurrentPPO:
         raise ValueError("RecurrentPPO is not supported: the critic cannot see its hidden state. Use PPO with VecFrameStack.")
 
     @classmethod
-    def load(cls, *args: object, **kwargs: object) -> "RecurrentPPO":
+    def load(cls, *args: object, **kwargs: object) -> RecurrentPPO:
         """Refused too, with the same ``ValueError``."""
         return cls()

@@ -6,7 +6,7 @@ import os
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, Self, Unpack, overload
 
 import numpy as np
 import torch as th
@@ -49,14 +49,9 @@ from sb3_neural_td.training.screening import screen
 from sb3_neural_td.training.sliding import scales_of
 from sb3_neural_td.training.stream import Stream
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
 #: Predictions are made in passes of about so many numbers, or of so many images, so that memory stays small
 PASS_NUMBERS = 2**20
 PASS_IMAGES = 256
-
-SelfCritic = TypeVar("SelfCritic", bound="NeuralTDCritic")
 
 
 class NeuralTDCritic(nn.Module):
@@ -94,7 +89,7 @@ class NeuralTDCritic(nn.Module):
         features_extractor_class: type[BaseFeaturesExtractor] = SmallCNN,
         features_extractor_kwargs: Mapping[str, object] | None = None,
         use: Use = "values",
-        **options: "Unpack[GivenOptions]",
+        **options: Unpack[GivenOptions],
     ) -> None:
         super().__init__()
         if action_space is not None and (not isinstance(action_space, SIMPLE) or is_image(action_space)):
@@ -174,7 +169,7 @@ class NeuralTDCritic(nn.Module):
         """Whether a part of the observation is an image."""
         return bool(self.encoder.images)
 
-    def train(self: SelfCritic, mode: bool = True) -> SelfCritic:
+    def train(self, mode: bool = True) -> Self:
         """The critic is the same in both modes. SB3 switches at every step, so its parts are not visited."""
         self.training = mode
         return self
@@ -340,13 +335,13 @@ class NeuralTDCritic(nn.Module):
 
     @classmethod
     def load(
-        cls: type[SelfCritic],
+        cls,
         path: str | os.PathLike,
         device: th.device | str = "cpu",
         *,
         features_extractor_class: type[BaseFeaturesExtractor] = SmallCNN,
         features_extractor_kwargs: Mapping[str, object] | None = None,
-    ) -> SelfCritic:
+    ) -> Self:
         """
         Read a file from ``save``. No code in it is run, so a critic with its own extractor needs that again.
 

@@ -1,15 +1,15 @@
 """Every tuned default of the critic, in one table. docs/options.md describes each option."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, TypedDict
+from typing import Literal, TypedDict
 
 #: "wide" is the paper's layer on the per-sample kernel, and "deep" is a compiled network of normalised layers.
 #: "torch" trains by autograd, which images and GPUs need.
-NetworkKind: TypeAlias = Literal["wide", "deep", "torch"]
+type NetworkKind = Literal["wide", "deep", "torch"]
 #: What the critic serves. "values" is a critic on its own or under PPO, and "td3" includes DDPG.
-Use: TypeAlias = Literal["values", "a2c", "dqn", "sac", "td3"]
+type Use = Literal["values", "a2c", "dqn", "sac", "td3"]
 #: What an observation holds: few or many real numbers, only categories, or images
-Trait: TypeAlias = Literal["few numbers", "many numbers", "finite", "images"]
+type Trait = Literal["few numbers", "many numbers", "finite", "images"]
 
 OFF_POLICY: tuple[Use, ...] = ("dqn", "sac", "td3")
 #: An observation has "few numbers" up to the first count, and "many numbers" above the second

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -23,8 +23,8 @@ from sb3_neural_td.training.replay import Replay, Task
 from sb3_neural_td.training.replay_rows import ARRAY_NAMES, Batch, ReplayRows, array_rows, buffer_rows
 
 #: Gives a' for a batch of s', or a' and a bonus for each row
-NextActions: TypeAlias = Callable[[Tree], object]
-Buffer: TypeAlias = ReplayBuffer | Transitions | Mapping[str, object]
+type NextActions = Callable[[Tree], object]
+type Buffer = ReplayBuffer | Transitions | Mapping[str, object]
 
 
 class ReplayTrainer:
@@ -79,7 +79,7 @@ class ReplayTrainer:
     @classmethod
     def of(
         cls, critics: Sequence[NeuralTDCritic], n_steps: int | None = None, temperature: float | None = None
-    ) -> "ReplayTrainer":
+    ) -> ReplayTrainer:
         """
         A trainer for Q critics that exist already, such as ``model.policy.critics``. It trains them in place.
 

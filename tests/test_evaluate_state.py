@@ -178,6 +178,18 @@ def test_what_the_env_writes_is_not_taken_for_the_policys_memory():
     assert collect(policy, Telling(), 100, seed=0).rewards.all() and shared["calls"] >= 100
 
 
+def test_a_policys_annotations_need_not_resolve():
+    class Annotated:
+        def reset(self) -> OnlyForTheTypeChecker:  # noqa: F821
+            pass
+
+        def predict(self, observations: OnlyForTheTypeChecker, deterministic=False):  # noqa: F821
+            return np.zeros(len(observations), int), None
+
+    result, plain = (evaluate(policy, "CartPole-v1", n_episodes=4, seed=0) for policy in (Annotated(), lambda _: 0))
+    assert result.value == plain.value
+
+
 def test_an_iterator_gets_one_env():
     actions = itertools.cycle([0, 1])
     assert set(evaluate(lambda _: next(actions), lambda: Clock((4,)), n_episodes=8).episode_return.samples) == {6}

@@ -3,6 +3,7 @@ import pickle
 
 import gymnasium as gym
 import numpy as np
+import onnxruntime
 import pytest
 import stable_baselines3 as sb3
 import torch as th
@@ -106,7 +107,8 @@ def test_her_solves_bit_flipping():
 
 
 def test_a_hundred_times_the_step_size_stays_in_the_ball():
-    model = DQN("MlpPolicy", "CartPole-v1", policy_kwargs={"critic_kwargs": {"step_size": 100.0}}, seed=0).learn(1500)
+    model = DQN("MlpPolicy", "CartPole-v1", policy_kwargs={"critic_kwargs": {"step_size": 100.0}}, seed=0)
+    model.learn(1500, log_interval=None)  # writing the log would empty it
     scores, learner = model.critic.action_values(model.replay_buffer.observations[:1000, 0]), model.critic.learner
     assert model.logger.name_to_value["critic/bound_fraction"] > 0.1
     assert np.abs(scores - learner.units.shift).max() <= learner.units.scale * model.critic.options.radius
@@ -303,10 +305,12 @@ def test_arguments_of_load_count_as_given(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_dqn_can_be_traced():
+def test_a_dqn_can_be_traced(tmp_path):
     model, obs = DQN("MlpPolicy", guess(action_space=THREE), **small()).learn(200), th.linspace(80, 120, 9)[:, None]
     expected = model.critic.action_values(obs)
-    assert th.jit.trace(model.q_net, obs[:2])(obs).numpy() == pytest.approx(expected, abs=1e-4) and np.ptp(expected) > 1
+    th.onnx.export(model.q_net, obs[:2], tmp_path / "q.onnx", input_names=["obs"], dynamic_axes={"obs": [0]}, dynamo=False)
+    (values,) = onnxruntime.InferenceSession(tmp_path / "q.onnx").run(None, {"obs": obs.numpy()})
+    assert values == pytest.approx(expected, abs=1e-4) and np.ptp(expected) > 1
 
 
 @pytest.mark.learning

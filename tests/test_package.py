@@ -21,6 +21,7 @@ PACKAGE, FIXTURES = Path(sb3_neural_td.__file__).parent, Path(__file__).parent /
 LAYERS = {
     "defaults": -1,
     "extras": 0,
+    "signatures": 0,
     "core": 0,
     "encoding": 1,
     "storage": 1.5,
@@ -36,7 +37,6 @@ LAYERS = {
     "contrib": 7,
     "cli": 8,
 }
-needs_numpy_2 = pytest.mark.skipif(np.__version__ < "2", reason="SB3 pickled NumPy 2 arrays into the zips")
 
 IMPORT = """
 import pickle, random, sys
@@ -79,7 +79,6 @@ def test_imports_point_down():
             assert layer != "core" or top not in ("gymnasium", "stable_baselines3"), path
 
 
-@needs_numpy_2
 def test_files_of_format_1_predict_as_they_did():
     expected = json.loads((FIXTURES / "format_1.json").read_text())
     critic, model = NeuralTDCritic.load(FIXTURES / "format_1_critic.pt"), PPO.load(FIXTURES / "format_1_model.zip")
@@ -89,7 +88,6 @@ def test_files_of_format_1_predict_as_they_did():
     assert model.policy.predict_values(observations).detach().ravel() == pytest.approx(expected["model_values"], rel=1e-4)
 
 
-@needs_numpy_2
 def test_a_dqn_of_format_1_gets_a_twin_and_learns_on():
     expected = json.loads((FIXTURES / "format_1.json").read_text())
     model = DQN.load(FIXTURES / "format_1_dqn.zip", gym.make("CartPole-v1"))
@@ -102,7 +100,6 @@ def test_a_dqn_of_format_1_gets_a_twin_and_learns_on():
     assert sb3_neural_td.evaluate(FIXTURES / "format_1_dqn.zip", "CartPole-v1", n_steps=500, seed=0).value > 5
 
 
-@needs_numpy_2
 def test_a_model_of_format_1_on_images_gets_a_value_head_and_learns_on():
     path, image = FIXTURES / "format_1_images.zip", np.arange(0, 256, 4, dtype=np.uint8).reshape(1, 8, 8)
     model, saved = PPO.load(path, steady(4, observation_space=PICTURE)), load_from_zip_file(path)[1]
@@ -115,7 +112,6 @@ def test_a_model_of_format_1_on_images_gets_a_value_head_and_learns_on():
     assert not th.equal(model.learn(128).policy.value_net.weight, head)
 
 
-@needs_numpy_2
 def test_files_of_format_2_predict_as_they_did():
     expected = json.loads((FIXTURES / "format_2.json").read_text())
     for critic, values in zip(DQN.load(FIXTURES / "format_2_dqn.zip").policy.critics, expected["dqn"], strict=True):
@@ -124,7 +120,6 @@ def test_files_of_format_2_predict_as_they_did():
     assert critic.predict(th.arange(192.0).reshape(3, 1, 8, 8)) == pytest.approx(expected["images"], abs=1e-4)
 
 
-@needs_numpy_2
 def test_files_of_format_3_predict_as_they_did():
     expected = json.loads((FIXTURES / "format_3.json").read_text())
     sac, dqn, ppo = (
@@ -138,7 +133,6 @@ def test_files_of_format_3_predict_as_they_did():
     assert ppo.critic.predict(expected["cartpole"]) == pytest.approx(expected["ppo"], rel=1e-4)
 
 
-@needs_numpy_2
 def test_files_of_format_4_predict_as_they_did():
     expected = json.loads((FIXTURES / "format_4.json").read_text())
     observations = np.float32(expected["pendulum"])

@@ -219,7 +219,7 @@ def test_the_report_keeps_up_while_the_work_is_cut_down():
     arrays, trainer = bandit(), small()
     trainer.update(arrays, n_new=2000)
     few = {name: column[:200] for name, column in arrays.items()}
-    errors = [trainer.update(few | {"rewards": few["rewards"] + shift}, n_new=500).td_error for shift in (0, 5)]
+    errors = [trainer.update(few | {"rewards": few["rewards"] + shift}, n_new=1000).td_error for shift in (0, 5)]
     assert errors[0] < 0.5 and errors[1] > 3
 
 

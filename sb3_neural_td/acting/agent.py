@@ -59,7 +59,7 @@ class Agent:
     last_steps: tuple[LastStep, ...] = ()
 
     @classmethod
-    def of(cls, policy: "Policy | Agent") -> "Agent":
+    def of(cls, policy: Policy | Agent) -> Agent:
         if isinstance(policy, Agent):
             return policy
         if isinstance(policy, type) and hasattr(policy, "predict"):
@@ -68,7 +68,7 @@ class Agent:
         return cls.from_settings(policy, {name: getattr(policy, name, None) for name in SETTINGS})
 
     @classmethod
-    def from_settings(cls, policy: Policy, settings: Mapping[str, Any]) -> "Agent":
+    def from_settings(cls, policy: Policy, settings: Mapping[str, Any]) -> Agent:
         statistics = trained_statistics(policy)
         moments = []
         has_env = isinstance(policy, BaseAlgorithm) and policy.env is not None  # which then shows what the model sees

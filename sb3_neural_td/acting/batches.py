@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -10,7 +10,7 @@ from gymnasium import spaces
 from sb3_neural_td.encoding.arrays import Parts, Tree, leaves, n_rows, take
 from sb3_neural_td.encoding.spaces import SIMPLE, read
 
-Rows: TypeAlias = np.ndarray | slice
+type Rows = np.ndarray | slice
 
 #: Numbers of observation that are copied at once
 CHUNK = 2**22
@@ -32,7 +32,7 @@ class Situations(NamedTuple):
     def n_rows(self) -> int:
         return n_rows(self.observations)
 
-    def take(self, rows: Rows) -> "Situations":
+    def take(self, rows: Rows) -> Situations:
         masks = None if self.masks is None else self.masks[rows]
         first = None if self.first is None else self.first[rows]
         return Situations(take(self.observations, rows), masks, first)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -32,9 +32,8 @@ BLOCK = 256
 SB3_STEP = 4
 GYMNASIUM_STEP = 5
 
-T = TypeVar("T")
 #: Batches under the field names of ``Transitions``
-Record: TypeAlias = dict[str, Any]
+type Record = dict[str, Any]
 
 
 class SarsaBuffer:
@@ -69,7 +68,7 @@ class SarsaBuffer:
             return self._one_each(data, name)
         return self._one_each(read(space, data, name), name)
 
-    def _one_each(self, batch: T, name: str) -> T:
+    def _one_each[T](self, batch: T, name: str) -> T:
         if n_rows(batch) != self.n_envs:
             raise ValueError(f"{name} has {n_rows(batch)} rows, but there are {self.n_envs} envs")
         return batch
@@ -87,7 +86,7 @@ class SarsaBuffer:
         record = self._read_outcome(step)
         record["observations"] = self._batch(self.observation_space, observations, "observations")
         record["actions"] = self._batch(self.action_space, actions, "actions")
-        if any(map(np.shares_memory, leaves(record["observations"]), leaves(record["next_observations"]))):
+        if any(map(np.shares_memory, leaves(record["observations"]), leaves(record["next_observations"]), strict=True)):
             raise ValueError(
                 "observations is the step's own array. Pass those from before it, copied if the env reuses its array"
             )

@@ -14,14 +14,15 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_neural_td.data.envs import ENVS
 
 #: Packages whose objects change (caches, loggers, modes) without changing what a policy does
 LIBRARIES = sys.stdlib_module_names | {
@@ -29,7 +30,6 @@ LIBRARIES = sys.stdlib_module_names | {
     *("gymnasium", "stable_baselines3", "sb3_contrib", "sbx", "sb3_neural_td"),
 }
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, th.Generator, gym.Space)
-ENVS = (gym.Env, gym.vector.VectorEnv, VecEnv)
 #: The nearest objects that are followed, and the nearest places that are watched
 MAX_OBJECTS = 5000
 MAX_PLACES = 256
@@ -39,7 +39,7 @@ MAX_NUMBERS = 2**16
 #: Tensors of these types are read through a NumPy view, which is faster than a copy
 SHARED_WITH_NUMPY = (th.float32, th.float64, th.int64, th.bool)
 
-Contents: TypeAlias = list[Any] | bytes
+type Contents = list[Any] | bytes
 
 
 @dataclass(eq=False)
@@ -63,7 +63,7 @@ class Place:
         now = self.read()
         if isinstance(now, bytes):
             return now != self.latest
-        return len(now) != len(self.latest) or not all(map(operator.is_, now, self.latest))
+        return len(now) != len(self.latest) or not all(map(operator.is_, now, self.latest, strict=True))
 
 
 class Memory:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol, TypeAlias, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -20,11 +20,11 @@ from stable_baselines3.common.vec_env import (
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 #: A key of a Dict observation, or None for the whole of any other
-Key: TypeAlias = str | None
-Observations: TypeAlias = np.ndarray | dict[str, np.ndarray]
-Info: TypeAlias = dict[str, Any]
+type Key = str | None
+type Observations = np.ndarray | dict[str, np.ndarray]
+type Info = dict[str, Any]
 #: From a normalised part, the latest raw one and its statistics, to the part in raw units
-Undo: TypeAlias = Callable[[np.ndarray, np.ndarray | None, RunningMeanStd], np.ndarray]
+type Undo = Callable[[np.ndarray, np.ndarray | None, RunningMeanStd], np.ndarray]
 
 #: Wrappers that pass on what a ``VecNormalize`` inside them has normalised. Another may change it, and keep its space.
 TRANSPARENT = (VecMonitor, VecCheckNan, VecVideoRecorder, VecTransposeImage, VecNormalize)

@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, SupportsFloat, TypeAlias
+from typing import Any, SupportsFloat
 
 import gymnasium as gym
 from gymnasium import spaces
@@ -18,17 +18,17 @@ from sb3_neural_td.acting.normalization import Normalizer, find_normalizer, raw_
 from sb3_neural_td.acting.pools import Copies, Pool
 from sb3_neural_td.acting.wrappers import freeze, observation_moments
 from sb3_neural_td.core.options import count
-from sb3_neural_td.data.envs import Env, describe_env
+from sb3_neural_td.data.envs import ENVS, Env, describe_env
 
 #: An id, a function that makes an env, or an env
-EnvSource: TypeAlias = str | Callable[[], Env] | Env
+type EnvSource = str | Callable[[], Env] | Env
 
 FRESH = "The env's {0} has fresh statistics, not those that the model was trained with. {1}"
 
 
 def is_maker(source: EnvSource) -> bool:
     """Whether copies can be made of it."""
-    return isinstance(source, str) or (callable(source) and not isinstance(source, Env))
+    return isinstance(source, str) or (callable(source) and not isinstance(source, ENVS))
 
 
 def make_env(source: EnvSource, stack: ExitStack) -> Env:

@@ -9,10 +9,12 @@ import numpy as np
 from stable_baselines3.common.policies import BaseModel
 
 from sb3_neural_td.acting.batches import Situations
-from sb3_neural_td.acting.memory import ENVS, Contents, Memory
+from sb3_neural_td.acting.memory import Contents, Memory
 from sb3_neural_td.acting.policies import BatchPolicy
 from sb3_neural_td.acting.seeding import seeded
+from sb3_neural_td.data.envs import ENVS
 from sb3_neural_td.encoding.arrays import concatenate
+from sb3_neural_td.signatures import parameters_of
 
 #: Rows on which ``depends_on_history`` tries a policy
 N_PROBES = 200
@@ -128,7 +130,7 @@ def _reset_method(policy: object) -> Callable[[], object] | None:
     reset = getattr(getattr(policy, "__self__", policy), "reset", None)
     if not inspect.ismethod(reset) or isinstance(reset.__self__, ENVS):
         return None
-    parameters = inspect.signature(reset).parameters.values()
+    parameters = parameters_of(reset).values()
     named = [parameter for parameter in parameters if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)]
     return reset if all(parameter.default is not parameter.empty for parameter in named) else None
 

@@ -1,9 +1,8 @@
 """Any policy, behind one batched call."""
 
-import inspect
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeAlias, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch as th
@@ -16,6 +15,7 @@ from sb3_neural_td.acting.batches import Situations, chunks, read_all, readable
 from sb3_neural_td.acting.seeding import seeded
 from sb3_neural_td.encoding.arrays import Tree, take, tree_map
 from sb3_neural_td.encoding.spaces import read
+from sb3_neural_td.signatures import parameters_of
 
 #: Rows in one call of ``predict``
 BATCH = 1024
@@ -30,7 +30,7 @@ class Predictor(Protocol):
     def predict(self, *args: Any, **kwargs: Any) -> tuple[object, object]: ...
 
 
-Policy: TypeAlias = Predictor | Callable[..., object]
+type Policy = Predictor | Callable[..., object]
 
 
 def refuse_recurrent(policy: object) -> None:
@@ -71,7 +71,7 @@ class BatchPolicy:
         self.is_sb3 = isinstance(policy, BaseAlgorithm | BasePolicy)
         #: Whether each new size of batch costs a compilation, as in SBX
         self.is_jitted = type(self.network).__module__.startswith("sbx.")
-        parameters = inspect.signature(self.policy.predict).parameters if self.batched else {}
+        parameters = parameters_of(self.policy.predict) if self.batched else {}
         self.uses_masks = "action_masks" in parameters
         #: Whether ``predict`` is told where episodes start, and is given back the state that it returned
         self.takes_state = {"state", "episode_start"} <= set(parameters) or any(
@@ -196,7 +196,8 @@ class BatchPolicy:
                 sums = np.zeros((len(counts), *values.shape[1:]))
             firsts = np.flatnonzero(np.diff(rows, prepend=-1))
             sums[rows[firsts]] += np.add.reduceat(values, firsts, dtype=np.float64)
-        return (np.transpose(sums) / counts).T  # type: ignore[arg-type]
+        assert sums is not None
+        return (np.transpose(sums) / counts).T
 
     def is_random(self, situations: Situations) -> bool:
         """Whether the actions differ between two passes over a sample of these rows."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -16,7 +16,7 @@ from sb3_neural_td.acting.wrappers import get_each, set_each
 from sb3_neural_td.data.envs import Env, describe_env
 from sb3_neural_td.encoding.arrays import Tree, as_column, take, tree_map
 
-Info: TypeAlias = Mapping[str, Any]
+type Info = Mapping[str, Any]
 
 NO_MASKS = "The policy takes action masks, but the env has no action_masks method"
 

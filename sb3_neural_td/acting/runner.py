@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TypeAlias
 
 import numpy as np
 from gymnasium import spaces
@@ -27,7 +26,7 @@ MAX_ENVS = 64
 POLICY, EPISODES, MAKING = range(3)
 
 #: Given the policy's actions and where it chose them, gives those that the envs get
-Override: TypeAlias = Callable[[np.ndarray, Situations], np.ndarray]
+type Override = Callable[[np.ndarray, Situations], np.ndarray]
 
 
 class Runner:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any, TypeAlias
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_neural_td.data.envs import Env
 
 #: Statistics, and a function that replaces them
-Holder: TypeAlias = tuple[list[RunningMeanStd], Callable[[list[RunningMeanStd]], None]]
+type Holder = tuple[list[RunningMeanStd], Callable[[list[RunningMeanStd]], None]]
 
 
 def get_each(env: Env, wrapper: type[gym.Wrapper], name: str) -> list[Any]:

@@ -109,7 +109,7 @@ class CompiledActor:
         self.layout = _layout(actor)
 
     @classmethod
-    def of(cls, actor: nn.Module) -> "CompiledActor | None":
+    def of(cls, actor: nn.Module) -> CompiledActor | None:
         """None if the actor has any part, hook or setting that the kernel would miss."""
         if type(actor) is sac.Actor and not actor.use_sde:
             body, heads = list(actor.latent_pi), [actor.mu, actor.log_std]

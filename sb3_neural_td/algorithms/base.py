@@ -1,12 +1,11 @@
 """What all the algorithms share."""
 
 import functools
-import inspect
 import io
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, ClassVar, TypeAlias, TypeVar, cast
+from typing import Any, ClassVar, Self, cast
 
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -17,15 +16,15 @@ from sb3_neural_td.acting.normalization import set_for_now
 from sb3_neural_td.acting.seeding import seeded
 from sb3_neural_td.algorithms.with_critic import WithCritic
 from sb3_neural_td.critic import NeuralTDCritic
+from sb3_neural_td.signatures import parameters_of
 from sb3_neural_td.storage.files import atomic_write
 from sb3_neural_td.storage.models import State, upgrade_parameters
 
 __all__ = ["NeuralTDAlgorithm", "WithCritic"]
 
-SelfAlgorithm = TypeVar("SelfAlgorithm", bound="NeuralTDAlgorithm")
 #: What ``get_parameters`` gives: state dicts, by the name of their owner
-Parameters: TypeAlias = dict[str, Any]
-PolicyKwargs: TypeAlias = dict[str, Any]
+type Parameters = dict[str, Any]
+type PolicyKwargs = dict[str, Any]
 
 #: What fits our model of a stock model's parameters
 ACTOR_PARAMETERS = ("policy", "actor.optimizer", "ent_coef_optimizer")
@@ -69,7 +68,7 @@ class NeuralTDAlgorithm(BaseAlgorithm):
         if misplaced:
             raise TypeError(f"{misplaced[0]} is an argument of the policy: pass policy_kwargs=dict({misplaced[0]}=...)")
         if kwargs.get("_init_setup_model", True):
-            stock_arguments = list(inspect.signature(super().__init__).parameters)
+            stock_arguments = list(parameters_of(super().__init__))
             self.given_arguments = [*stock_arguments[: len(args)], *kwargs]
         super().__init__(*args, **kwargs)
 
@@ -190,7 +189,7 @@ class NeuralTDAlgorithm(BaseAlgorithm):
         self._link_critics()
 
     @classmethod
-    def load(cls: type[SelfAlgorithm], *args: Any, **kwargs: Any) -> SelfAlgorithm:
+    def load(cls, *args: Any, **kwargs: Any) -> Self:
         """
         As in SB3. Keyword arguments override the saved settings, and are then kept as if they had been given to a new model.
 

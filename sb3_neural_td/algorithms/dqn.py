@@ -26,7 +26,7 @@ class QScores(th.nn.Module):
     It is a view of the policy's critic. Its ``parameters`` are all the critic's state, so that copying them copies it.
     """
 
-    def __init__(self, policy: "DQNMixin") -> None:
+    def __init__(self, policy: DQNMixin) -> None:
         super().__init__()
         assert isinstance(policy.action_space, spaces.Discrete)
         self.critic = policy.critic

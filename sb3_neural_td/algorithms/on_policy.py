@@ -1,7 +1,6 @@
 """What the on-policy algorithms share."""
 
 import functools
-import inspect
 import warnings
 from contextlib import ExitStack
 from dataclasses import replace
@@ -34,6 +33,7 @@ from sb3_neural_td.algorithms.value_head import own_values_class
 from sb3_neural_td.core.learner import Report
 from sb3_neural_td.encoding.arrays import tree_map
 from sb3_neural_td.encoding.spaces import is_image, subspaces
+from sb3_neural_td.signatures import parameters_of
 
 #: Where the rollout buffers are that only store the values they are given
 STOCK_BUFFERS = ("stable_baselines3.common.buffers", "sb3_contrib.common.maskable.buffers")
@@ -43,7 +43,7 @@ STOCK_BUFFERS = ("stable_baselines3.common.buffers", "sb3_contrib.common.maskabl
 def stock_default(algorithm: type, name: str) -> Any:
     """The default of an argument in the stock class that an algorithm derives from."""
     stock = next(kind for kind in algorithm.__mro__ if kind.__module__.startswith(("stable_baselines3.", "sb3_contrib.")))
-    return inspect.signature(stock).parameters[name].default
+    return parameters_of(stock)[name].default
 
 
 class OnPolicyMixin(NeuralTDAlgorithm, OnPolicyAlgorithm):

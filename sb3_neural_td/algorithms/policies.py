@@ -2,7 +2,7 @@
 
 import inspect
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch as th
@@ -21,8 +21,6 @@ from sb3_neural_td.algorithms.with_critic import WithCritic
 from sb3_neural_td.encoding.arrays import leaves, n_rows, take, tree_map
 from sb3_neural_td.encoding.spaces import arrange, is_image, subspaces
 from sb3_neural_td.storage.models import upgrade_optimizer_state
-
-Policy = TypeVar("Policy")
 
 #: Rows whose values torch computes at a time
 BATCH = 512
@@ -192,7 +190,7 @@ def _training_model(policy: ActorCriticMixin) -> OnPolicyAlgorithm | None:
     return None
 
 
-def uncompiled(policy: Policy) -> Policy:
+def uncompiled[Policy](policy: Policy) -> Policy:
     """The policy inside ``torch.compile``'s wrapper."""
     return getattr(policy, "_orig_mod", policy)
 

@@ -4,7 +4,7 @@ import functools
 from collections import UserDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
@@ -14,8 +14,6 @@ from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_neural_td.acting.normalization import set_for_now
 from sb3_neural_td.algorithms.policies import uncompiled
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ class WithRealValues(CallbackList):
     def _values(self, observations: PyTorchObs) -> th.Tensor:
         return self._with_values(lambda: self.policy.predict_values(observations))
 
-    def _with_values(self, hook: Callable[[], T]) -> T:
+    def _with_values[T](self, hook: Callable[[], T]) -> T:
         with set_for_now(self.policy, acts_only=False):
             return hook()
 

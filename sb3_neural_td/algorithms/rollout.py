@@ -71,7 +71,7 @@ class CriticBuffer(RolloutBuffer):
         with set_for_now(self, gae_lambda=chosen):
             super().compute_returns_and_advantage(last_values, dones)
 
-    def get(self, *args: Any, **kwargs: Any) -> Generator[RolloutBufferSamples, None, None]:
+    def get(self, *args: Any, **kwargs: Any) -> Generator[RolloutBufferSamples]:
         for batch in super().get(*args, **kwargs):
             leaves(batch.observations)[0]._stored_values = batch.old_values
             yield batch

@@ -1,7 +1,7 @@
 """The link between a policy, which sees what ``VecNormalize`` gives it, and its critic, which works in raw units."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -22,7 +22,6 @@ from sb3_neural_td.acting.normalization import (
 )
 
 #: An array, a tensor, or a dict of either
-Batch = TypeVar("Batch")
 
 #: The mean, the spread and the clip that change nothing
 IDENTITY = (0.0, 1.0, 1e30)
@@ -102,11 +101,11 @@ class Units(nn.Module):
             parts[key] = function(parts[key], *(stack if isinstance(parts[key], th.Tensor) else stack.cpu().numpy()))
         return parts.get(None, parts)
 
-    def raw(self, observations: Batch) -> Batch:
+    def raw[Batch](self, observations: Batch) -> Batch:
         """From what the policy sees to the env's units."""
         return self._apply_to(observations, lambda x, mean, spread, _: x * spread + mean)
 
-    def normalize_obs(self, obs: Batch) -> Batch:
+    def normalize_obs[Batch](self, obs: Batch) -> Batch:
         """From the env's units to what the policy sees."""
         return self._apply_to(obs, lambda x, mean, spread, clip: ((x - mean) / spread).clip(-clip, clip))
 

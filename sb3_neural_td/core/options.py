@@ -86,8 +86,8 @@ OPTION_NAMES = tuple(field.name for field in fields(Options))
 
 def resolve(given: GivenOptions, traits: frozenset[Trait], use: Use = "values") -> Options:
     """Check the options that were given, and take the others from the table of defaults."""
-    if use not in get_args(Use):
-        raise ValueError(f"use must be one of {get_args(Use)}, got {use!r}")
+    if use not in get_args(Use.__value__):
+        raise ValueError(f"use must be one of {get_args(Use.__value__)}, got {use!r}")
     given = _checked(given)
     network = _choose_network(given, traits, use)
     options = _checked(defaults_for(network, traits, use))
@@ -114,8 +114,8 @@ def _choose_network(given: GivenOptions, traits: frozenset[Trait], use: Use) -> 
             network = MINI_BATCH_NETWORK
         elif network == "deep" and not needs_batches and (given.get("step_size") or 0) > LARGEST_ADAM_STEP:
             network = "wide"
-    if network is None or network not in get_args(NetworkKind):
-        raise ValueError(f"network must be one of {get_args(NetworkKind)}, got {network!r}")
+    if network is None or network not in get_args(NetworkKind.__value__):
+        raise ValueError(f"network must be one of {get_args(NetworkKind.__value__)}, got {network!r}")
     if network == "wide" and needs_batches:
         raise ValueError('network="wide" has one layer and takes one row at a time: give it no depth or batch_size')
     if network != "torch" and "images" in traits:

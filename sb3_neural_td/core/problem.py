@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from sb3_neural_td.core.backups import Backup, Expectation, LogSumExp, Max, Samp
 from sb3_neural_td.core.simd import compiled
 
 #: A NumPy array or a tensor, in code whose lines serve both
-Array: TypeAlias = Any
+type Array = Any
 
 
 class Inputs(NamedTuple):
@@ -30,7 +30,7 @@ class Inputs(NamedTuple):
     frames: Array = None
     pixel_scales: Array = None
 
-    def take(self, rows: np.ndarray) -> "Inputs":
+    def take(self, rows: np.ndarray) -> Inputs:
         """A copy of some rows, which shares the images."""
         return self._replace(
             values=self.values[rows], columns=self.columns[rows], frames=self.frames[rows] if self.images else None
@@ -89,7 +89,7 @@ class Problem:
         return Max() if self.beta == np.inf else LogSumExp(1 / self.beta)
 
     @classmethod
-    def regression(cls, inputs: Inputs, targets: np.ndarray) -> "Problem":
+    def regression(cls, inputs: Inputs, targets: np.ndarray) -> Problem:
         """Transitions that end at once, so that their values are their rewards."""
         n = len(targets)
         return cls(inputs, targets, np.zeros(n), np.zeros((n, 1), np.int32), np.zeros((n, 0), np.float32), np.full(n, -1))

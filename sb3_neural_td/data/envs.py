@@ -1,12 +1,11 @@
 """What the three kinds of env say about the steps that they give."""
 
-from typing import TypeAlias
-
 import gymnasium as gym
 from gymnasium.vector import AutoresetMode, VectorEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-Env: TypeAlias = gym.Env | VectorEnv | VecEnv
+type Env = gym.Env | VectorEnv | VecEnv
+ENVS = (gym.Env, VectorEnv, VecEnv)
 
 
 def describe_env(env: object) -> tuple[gym.Space, gym.Space, int, AutoresetMode]:

@@ -207,7 +207,7 @@ def _refuse_disorder(cells: Cells, names: Mapping[str, Names], rows: np.ndarray,
             continue
         try:
             times = cells.times(name)[rows]
-        except (ValueError, TypeError):  # it is no time
+        except ValueError, TypeError:  # it is no time
             continue
         intervals = np.diff(times[np.lexsort((times, episodes))].astype(np.float64))[within]
         is_counter = intervals.min() > 0 and np.mean(intervals == intervals.min()) > 0.5

@@ -5,7 +5,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
-from typing import TYPE_CHECKING, TypeAlias, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -45,7 +45,7 @@ N_ENDS = 256
 N_STARTS = N_ENDS + 1024
 _TREES = ("observations", "next_observations", "actions", "next_actions", "next_probabilities")
 #: A column of a table, several of them, or those of each key of a Dict space
-Columns: TypeAlias = str | Sequence[str] | Mapping[str, str | Sequence[str]]
+type Columns = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -109,7 +109,7 @@ class Transitions:
     def __repr__(self) -> str:
         return f"Transitions({len(self)} rows, {self.terminated.sum()} terminated, {self.truncated.sum()} truncated)"
 
-    def __getitem__(self, rows: ArrayLike | slice) -> "Transitions":
+    def __getitem__(self, rows: ArrayLike | slice) -> Transitions:
         """The rows chosen by a slice, a mask or indices. Steps that still come in order stay linked."""
         chosen = np.atleast_1d(np.arange(len(self))[cast(np.ndarray, rows)])
         parts = {
@@ -150,7 +150,7 @@ class Transitions:
             np.savez(file, format_version=FORMAT_VERSION, layout=json.dumps(layout), **stored)
 
     @classmethod
-    def load(cls, path: str | os.PathLike) -> "Transitions":
+    def load(cls, path: str | os.PathLike) -> Transitions:
         """Read a file from ``save``, or from ``np.savez`` with the fields' names as keys."""
 
         def fetch(node: Tree) -> Tree:
@@ -182,7 +182,7 @@ class Transitions:
         truncated: str | None = None,
         episodes: str | Sequence[str] | None = None,
         time: str | None = None,
-    ) -> "Transitions":
+    ) -> Transitions:
         """
         Read a table that has one row for each step.
 
@@ -227,7 +227,7 @@ class Transitions:
         *,
         terminated: Array,
         final_observations: Tree = None,
-    ) -> "RolloutTransitions":
+    ) -> RolloutTransitions:
         """
         Read the tensors or arrays of a rollout, as CleanRL's ``ppo.py`` stores them. They are copied.
 
@@ -261,7 +261,7 @@ class Transitions:
         return read_rollout(env, given)
 
     @classmethod
-    def from_rollout_buffer(cls, buffer: RolloutBuffer, policy: BasePolicy | None = None) -> "Transitions":
+    def from_rollout_buffer(cls, buffer: RolloutBuffer, policy: BasePolicy | None = None) -> Transitions:
         """
         Read SB3's full ``RolloutBuffer``, before or after ``train``. Rows come step by step, as the buffer was filled.
 

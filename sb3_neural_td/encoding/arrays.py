@@ -1,7 +1,7 @@
 """Batches as users hold them, turned into NumPy arrays or into dicts and tuples of arrays ("trees")."""
 
 from collections.abc import Callable, KeysView, Mapping, Sequence
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex
 
 import numpy as np
 import torch as th
@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 from sb3_neural_td.core.problem import Array as Array
 
 #: An array, or dicts and tuples of arrays that follow a space. Only the space tells which, so the checker cannot.
-Tree: TypeAlias = Any
+type Tree = Any
 #: What ``as_array`` reads
-Numbers: TypeAlias = ArrayLike | th.Tensor | Sequence[th.Tensor]
+type Numbers = ArrayLike | th.Tensor | Sequence[th.Tensor]
 
 #: Beyond this, squares overflow
 LARGEST = 1e30

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -11,7 +11,7 @@ from sb3_neural_td.encoding.arrays import Array, Parts, Tree, as_array, check_fi
 
 SIMPLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 #: One of ``SIMPLE``. Which one is known from its place among an encoder's parts, which the checker cannot follow.
-SimpleSpace: TypeAlias = Any
+type SimpleSpace = Any
 #: An image has at least so many pixels a side
 SMALLEST_IMAGE = 8
 #: An action may pass its bounds by this share, which rescaling can add

@@ -37,10 +37,10 @@ class Moments(NamedTuple):
     mean: np.ndarray
     spread: np.ndarray
 
-    def at(self, inputs: np.ndarray) -> "Moments":
+    def at(self, inputs: np.ndarray) -> Moments:
         return Moments(self.mean[inputs], self.spread[inputs])
 
-    def far_from(self, old: "Moments") -> bool:
+    def far_from(self, old: Moments) -> bool:
         """Whether an input has begun to vary, or those that vary have drifted."""
         if np.any((old.spread <= 0) & (self.spread > 0)):
             return True

@@ -89,7 +89,7 @@ class CountedRows:
     times: np.ndarray
 
     @classmethod
-    def of(cls, episodes: Episodes) -> "CountedRows":
+    def of(cls, episodes: Episodes) -> CountedRows:
         counted = episodes.numbers >= 0
         if counted.all():
             return cls(episodes.data, episodes.situations, episodes.numbers, episodes.times)

@@ -59,7 +59,7 @@ class Episodes:
     can_replay: bool
 
     @classmethod
-    def join(cls, runs: Sequence["Episodes"]) -> "Episodes":
+    def join(cls, runs: Sequence[Episodes]) -> Episodes:
         """Runs with different seeds, as one."""
         names = [field.name for field in fields(Transitions) if field.name != "midway"]
         columns = {name: concatenate([getattr(run.data, name) for run in runs]) for name in names}

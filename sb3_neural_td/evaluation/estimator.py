@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from tqdm import tqdm
 
@@ -87,10 +87,7 @@ class Findings:
     opinions: Mapping[str, float] = field(default_factory=dict)
 
 
-Evidence = TypeVar("Evidence", contravariant=True)
-
-
-class Estimator(Protocol[Evidence]):
+class Estimator[Evidence](Protocol):
     """From ``Episodes`` of the policy, or from ``Logged`` rows of another, to estimates of its figures."""
 
     def __call__(self, evidence: Evidence, actor: BatchPolicy, settings: Settings) -> Findings: ...

@@ -1,7 +1,6 @@
 """Evaluation's one feature map. Coverage, the weights of logged rows and the slopes of actions are all linear in it."""
 
 import math
-from typing import TypeAlias
 
 import numpy as np
 import torch as th
@@ -15,7 +14,7 @@ from sb3_neural_td.encoding.encoder import Encoder, is_categorical
 from sb3_neural_td.encoding.spaces import arrange, categories, subspaces
 
 #: (rows, features), sparse for a table
-Matrix: TypeAlias = np.ndarray | sparse.csr_array
+type Matrix = np.ndarray | sparse.csr_array
 
 N_FEATURES = 256
 #: A space with at most this many (s, a) pairs is treated as a table
@@ -79,7 +78,7 @@ class Features:
         n = len(parts[0])
         if self.is_table:
             codes = np.hstack([part.reshape(n, -1) for part in parts]) - self.lowest
-            cells = np.ravel_multi_index(codes.T, self.sizes).astype(np.int32)  # SciPy 1.11 solves with no other indices
+            cells = np.ravel_multi_index(codes.T, self.sizes).astype(np.int32)
             return sparse.csr_array((np.ones(n), cells, np.arange(n + 1, dtype=np.int32)), (n, self.size))
         inputs = self.encoder.encode(parts)
         units = first_layer(self.weights, th.as_tensor(inputs.values), th.as_tensor(inputs.columns))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import torch as th
@@ -21,7 +21,7 @@ LEAST_SCORE = 4.0
 N_BLOCKS = 40
 
 #: From the numbers of some rows to a matrix with a row for each. Only the rows that are asked for take memory.
-Reader: TypeAlias = Callable[[np.ndarray], np.ndarray]
+type Reader = Callable[[np.ndarray], np.ndarray]
 
 
 class Traces(NamedTuple):

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, cast
+from typing import Any, Literal, cast
 
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.save_util import load_from_zip_file
@@ -26,9 +26,9 @@ from sb3_neural_td.storage.files import NewerFormatError, reading
 from sb3_neural_td.storage.models import State, rebuild_policy
 
 #: A model, a function, or the path of a model's zip
-PolicySource: TypeAlias = Policy | Agent | str | os.PathLike
+type PolicySource = Policy | Agent | str | os.PathLike
 #: A ``VecNormalize`` or its file. None looks for the model's own, and False says that it needs none.
-StatisticsSource: TypeAlias = VecNormalize | str | os.PathLike | Literal[False] | None
+type StatisticsSource = VecNormalize | str | os.PathLike | Literal[False] | None
 
 #: The entries of a zip that are unpickled. The others, such as schedules, often belong to another version of Python.
 NEEDED = {
@@ -117,7 +117,7 @@ def _rebuilding(path: Path) -> Iterator[None]:
     try:
         with naming_extras():
             yield
-    except (NewerFormatError, MemoryError):
+    except NewerFormatError, MemoryError:
         raise
     except ImportError as error:
         raise ImportError(f"{path} was saved with a module that cannot be imported here: {error}") from error

@@ -55,7 +55,7 @@ class Outcomes:
         return figure.startswith(METRIC) and figure.removeprefix(METRIC) not in self.info_keys
 
     @classmethod
-    def join(cls, runs: Sequence["Outcomes"]) -> "Outcomes":
+    def join(cls, runs: Sequence[Outcomes]) -> Outcomes:
         """Runs with different seeds, as one. A key of ``info`` that a run never saw is 0 there."""
         figures = dict.fromkeys(figure for run in runs for figure in run.totals)
         if any(EPISODE_RETURN not in run.totals for run in runs):
@@ -157,7 +157,7 @@ def _number(info: Info, name: str) -> float:
         return 0.0
     try:
         number = float(value if isinstance(value, int | float) else np.asarray(value).item() + 0)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         number = np.nan
     if not np.isfinite(number):
         raise ValueError(f"The env's info[{name!r}] must be one finite number, got {value!r}")

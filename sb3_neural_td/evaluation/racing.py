@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import numpy as np
 
@@ -21,7 +20,7 @@ DROP_CHANCE = 0.05
 N_FINALISTS = 2
 
 #: Runs these policies, by their places, for so many episodes each with the seeds of this round
-Play: TypeAlias = Callable[[list[int], int, int], Sequence[Outcomes]]
+type Play = Callable[[list[int], int, int], Sequence[Outcomes]]
 
 
 def race(n_policies: int, budget: Budget, play: Play, score: Callable[[Outcomes], Estimate]) -> list[int]:

@@ -1,6 +1,5 @@
 """Rank several policies."""
 
-import inspect
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -33,6 +32,7 @@ from sb3_neural_td.evaluation.racing import N_ROUNDS, race
 from sb3_neural_td.evaluation.result import Evaluation
 from sb3_neural_td.evaluation.single import check_source, choose_gamma, choose_seed, make_plan
 from sb3_neural_td.evaluation.statistics import Estimate
+from sb3_neural_td.signatures import parameters_of
 
 
 def compare(
@@ -100,7 +100,7 @@ def _plan_for(by: str | None, options: dict[str, Any], is_repeatable: bool) -> t
     for name in FOR_DATA:
         if options.pop(name, None) is not None:
             raise ValueError(f"{name} goes with data; an env has its own")
-    for name in options.keys() - inspect.signature(make_plan).parameters.keys():
+    for name in options.keys() - parameters_of(make_plan).keys():
         raise TypeError(f"compare() got an unexpected keyword argument {name!r}")
     plan = replace(make_plan(**options), is_repeatable=is_repeatable)
     if by is None:

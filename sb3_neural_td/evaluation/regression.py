@@ -37,7 +37,7 @@ class Examples(NamedTuple):
     events: np.ndarray
     known: np.ndarray
 
-    def take(self, rows: np.ndarray) -> "Examples":
+    def take(self, rows: np.ndarray) -> Examples:
         return Examples(*(array[rows] for array in self))
 
 

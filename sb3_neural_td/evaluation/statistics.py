@@ -1,11 +1,10 @@
 """Control variates and 95% intervals, as pure functions of arrays."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 
-Interval: TypeAlias = tuple[float, float]
+type Interval = tuple[float, float]
 
 #: The chance that is left outside an interval on each side
 TAIL = 0.025

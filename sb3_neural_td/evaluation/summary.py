@@ -35,4 +35,4 @@ def describe(value: float, interval: Interval | None) -> str:
 
 def align(table: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    return ["   ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in table]

@@ -87,7 +87,7 @@ def reading(path: str | os.PathLike, kind: str) -> Iterator[IO[bytes]]:
     with open(path, "rb") as file:
         try:
             yield file
-        except (NewerFormatError, MemoryError):
+        except NewerFormatError, MemoryError:
             raise
         except Exception as error:
             cause = str(error).partition("\n")[0][:200]

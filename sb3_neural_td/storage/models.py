@@ -4,9 +4,8 @@ What a saved policy says about its critics, and the migrations of older ones. do
 A ``state`` is a policy's state dict, under ``prefix`` if the policy is part of a larger module.
 """
 
-import inspect
 from collections.abc import Mapping
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 import torch as th
@@ -16,11 +15,12 @@ from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import nn
 
 from sb3_neural_td.defaults import Use
+from sb3_neural_td.signatures import parameters_of
 from sb3_neural_td.storage.files import FORMAT_VERSION, check_version
 from sb3_neural_td.storage.migrations import critic_format, legacy_gamma, legacy_options, upgrade_critic_state
 
-State: TypeAlias = dict[str, th.Tensor]
-OptimizerState: TypeAlias = dict[str, Any]
+type State = dict[str, th.Tensor]
+type OptimizerState = dict[str, Any]
 
 #: The header's key in the metadata of a state dict, which torch saves with it but does not count among its entries
 HEADER = "neural_td"
@@ -155,7 +155,7 @@ def rebuild_policy(data: Mapping[str, Any], state: State) -> BasePolicy:
     arguments = data.get("policy_defaults", {}) | data["policy_kwargs"]
     if data.get("use_sde"):
         arguments["use_sde"] = True
-    if {"lr_schedule", "args"} & inspect.signature(policy_class).parameters.keys():
+    if {"lr_schedule", "args"} & parameters_of(policy_class).keys():
         arguments["lr_schedule"] = BasePolicy._dummy_schedule
     policy = policy_class(data["observation_space"], data["action_space"], **arguments)
     policy.load_state_dict(state)

@@ -28,6 +28,8 @@ UNSEEN_SHARE = 16
 #: A reward is a glitch if it is so many times larger than every other one stored, and there are at least so many others
 GLITCH_FACTOR = 100
 FEWEST_OTHERS = 2
+#: A report is renewed after so many env steps at the latest. At the usual pace, a check has done that long before.
+OLDEST_REPORT = 2 * REPLAY.check_every
 
 
 @dataclass(frozen=True)
@@ -142,7 +144,7 @@ class Replay:
             scale = max(self.learner.units.scale, rms(batch.mean_rewards))
             self.noise.observe(errors[:n_unseen] / scale, errors[n_unseen:] / scale, batch.mean_rewards / scale)
         # Checks are spaced by updates, so they are rare while the work is cut down.
-        if checks or self.steps_since_report >= REPLAY.check_every:
+        if checks or self.steps_since_report >= OLDEST_REPORT:
             self.report = self._measure_and_regress(parts, targets, task.env_share)
             self.steps_since_report = 0.0
         else:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from stable_baselines3.common import buffers
@@ -17,7 +17,7 @@ PLAIN_BUFFERS = (buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepRe
 #: The keys of plain arrays, as ``Transitions`` names them. "truncated" may be given too.
 ARRAY_NAMES = ("observations", "actions", "rewards", "next_observations", "terminated")
 
-Follows: TypeAlias = Callable[[Tree, np.ndarray], np.ndarray]
+type Follows = Callable[[Tree, np.ndarray], np.ndarray]
 
 
 class Batch(NamedTuple):

@@ -51,7 +51,7 @@ class Rows:
         """The rows whose next inputs have a value, and are not some row's input."""
         return np.flatnonzero((self.discounts > 0) & ((self.successors < 0) | (self.candidates is not None)))
 
-    def take(self, places: np.ndarray) -> "Rows":
+    def take(self, places: np.ndarray) -> Rows:
         """The rows at some ascending places. One whose successor is left out is unfinished."""
         links = self.successors[places]
         found = np.searchsorted(places, links).clip(max=len(places) - 1)
@@ -65,7 +65,7 @@ class Rows:
             **{name: getattr(self, name)[places] for name in ("rewards", "discounts", "probabilities")},
         )
 
-    def split(self, longest: int) -> Iterator["Rows"]:
+    def split(self, longest: int) -> Iterator[Rows]:
         """Consecutive batches of equal length, as if the stream had brought them one by one."""
         n = len(self.rewards)
         if n <= longest:

@@ -43,7 +43,7 @@ class Stream:
         longest = max(self.learner.options.window, MAX_GROWTH // rows.bytes_each(self.encoder))
         try:
             reports = [self._update(batch) for batch in rows.split(longest)]
-        except (KeyboardInterrupt, MemoryError):
+        except KeyboardInterrupt, MemoryError:
             self.window = None  # it may hold half a batch
             raise
         return reports[0] if len(reports) == 1 else _joined(reports)
