@@ -21,7 +21,7 @@ from benchmarks.tabular import Table
 from sb3_neural_td import DDPG, DQN, SAC, TD3, NeuralTDCritic, ReplayTrainer, collect
 from sb3_neural_td.algorithms.actors import CompiledActor
 from tests.envs import one_step
-from tests.toys import UNIT, guess, same, steady
+from tests.toys import UNIT, Hook, guess, same, steady
 
 TWO, THREE = spaces.Discrete(2), spaces.Discrete(3)
 
@@ -108,9 +108,10 @@ def test_her_solves_bit_flipping():
 
 def test_a_hundred_times_the_step_size_stays_in_the_ball():
     model = DQN("MlpPolicy", "CartPole-v1", policy_kwargs={"critic_kwargs": {"step_size": 100.0}}, seed=0)
-    model.learn(1500, log_interval=None)  # writing the log would empty it
+    logged = []
+    model.learn(1500, Hook(lambda hook: logged.append(hook.logger.name_to_value["critic/bound_fraction"])), log_interval=None)
     scores, learner = model.critic.action_values(model.replay_buffer.observations[:1000, 0]), model.critic.learner
-    assert model.logger.name_to_value["critic/bound_fraction"] > 0.1
+    assert np.mean(logged) > 0.1
     assert np.abs(scores - learner.units.shift).max() <= learner.units.scale * model.critic.options.radius
     assert (
         max(abs(learner.units.shift), learner.units.scale) <= 101
