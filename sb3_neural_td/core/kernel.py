@@ -10,10 +10,25 @@ An input may be named in only one position of ``columns``.
 import numba
 import numpy as np
 
-from sb3_neural_td.core.simd import compiled, load, prefetch, splat, store, total, vectors, where_positive
+from sb3_neural_td.core.simd import (
+    LANES,
+    NARROW_LANES,
+    compiled,
+    load,
+    load_narrow,
+    prefetch,
+    splat,
+    splat_narrow,
+    store,
+    total,
+    vectors,
+    where_positive,
+)
 
 _inlined = numba.njit(inline="always")
 _LOOK_AHEAD = 4
+#: The narrow vectors in a block of neurons
+_PARTS = LANES // NARROW_LANES
 
 
 @_inlined
@@ -47,6 +62,11 @@ def _step(
 
 
 @_inlined
+def _narrow(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1, NARROW_LANES)
+
+
+@_inlined
 def _fused_step(
     live: np.ndarray,
     initial: np.ndarray,
@@ -59,23 +79,26 @@ def _fused_step(
     rate: float,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """
-    ``_step``, the projection and the average for a block of neurons with dense inputs, loading each weight once.
+    ``_step``, the projection and the average for a part of a block with dense inputs, loading each weight once.
+
+    The weights are cut into rows of ``NARROW_LANES``, and ``base`` is the part's first row.
 
     :param rows: The row of the step, then x and x' of the following update
     :return: W_j · x, W_j · x', (W_j - W_j(0)) · x and ‖W_j - W_j(0)‖², for the new weights
     """
     previous, row, next_row = rows
-    z = next_z = moved = squares = splat(0)
+    z = next_z = moved = squares = splat_narrow(0)
     for i in range(values.shape[1]):
-        centre = load(initial, base + i)
-        mean = load(average, base + i)
-        x = splat(values[row, i])
-        offset = splat(shrink) * (load(live, base + i) - centre + splat(values[previous, i]) * gain)
+        at = base + i * _PARTS
+        centre = load_narrow(initial, at)
+        mean = load_narrow(average, at)
+        x = splat_narrow(values[row, i])
+        offset = splat_narrow(shrink) * (load_narrow(live, at) - centre + splat_narrow(values[previous, i]) * gain)
         w = centre + offset
-        store(live, base + i, w)
-        store(average, base + i, mean + splat(rate) * (w - mean))
+        store(live, at, w)
+        store(average, at, mean + splat_narrow(rate) * (w - mean))
         z = z + x * w
-        next_z = next_z + splat(values[next_row, i]) * w
+        next_z = next_z + splat_narrow(values[next_row, i]) * w
         moved = moved + x * offset
         squares = squares + offset * offset
     return z, next_z, moved, squares
@@ -83,11 +106,7 @@ def _fused_step(
 
 @_inlined
 def _fused_turn(
-    live: np.ndarray,
-    initial: np.ndarray,
-    average: np.ndarray,
-    signs: np.ndarray,
-    gradient: np.ndarray,
+    narrow: tuple[np.ndarray, ...],
     next_sums: np.ndarray,
     values: np.ndarray,
     rows: tuple[int, int, int],
@@ -95,20 +114,22 @@ def _fused_turn(
     shrink: float,
     rate: float,
 ) -> tuple[float, float, float, float]:
-    """``_fused_step`` for all the blocks. Returns Q(x), ‖W - W(0)‖², ∇Q · (W - W(0)) and ‖∇Q‖² / ‖x‖²."""
-    q = next_q = distances = alongs = slopes = splat(0)
-    for block in range(len(signs)):
-        gain = splat(move) * load(gradient, block)
-        sign = load(signs, block)
-        base = block * values.shape[1]
+    """``_fused_step`` for all the parts. Returns Q(x), ‖W - W(0)‖², ∇Q · (W - W(0)) and ‖∇Q‖² / ‖x‖²."""
+    live, initial, average, signs, gradient = narrow
+    q = next_q = distances = alongs = slopes = splat_narrow(0)
+    for part in range(len(signs)):
+        gain = splat_narrow(move) * load_narrow(gradient, part)
+        sign = load_narrow(signs, part)
+        base = part // _PARTS * _PARTS * values.shape[1] + part % _PARTS
         z, next_z, moved, squares = _fused_step(live, initial, average, base, values, rows, gain, shrink, rate)
         gate = where_positive(z, sign)
-        store(gradient, block, gate)
+        store(gradient, part, gate)
         q = q + gate * z
         next_q = next_q + where_positive(next_z, sign) * next_z
         distances = distances + squares
         alongs = alongs + gate * moved
         slopes = slopes + gate * gate
+    store(next_sums, 0, splat(0))
     store(next_sums, 0, next_q)
     return total(q), total(distances), total(alongs), total(slopes)
 
@@ -278,6 +299,7 @@ def td_updates(
     n_projections = n_bound = 0
     # Algorithm 1 to the letter projects and averages on every turn, so one pass that does everything is faster.
     fused = period == 1 and columns.shape[1] == 0 and values.shape[1] == d and next_rows.shape[1] == 1
+    narrow = (_narrow(live), _narrow(initial), _narrow(average), _narrow(signs), _narrow(gradient))
 
     for t in range(len(order) + 1):
         row = order[min(t, len(order) - 1)]  # the extra turn only finishes the last update
@@ -287,9 +309,7 @@ def td_updates(
         measure = countdown == 0 or t == len(order) - 1
         if due and fused:
             rows = (previous, row, next_rows[row, 0] if n_next else row)
-            q, distance, along, slope = _fused_turn(
-                live, initial, average, signs, gradient, next_sums, values, rows, move, shrink, rates[n_projections]
-            )
+            q, distance, along, slope = _fused_turn(narrow, next_sums, values, rows, move, shrink, rates[n_projections])
         else:
             sums = splat(0)
             distance = along = slope = 0.0

@@ -13,13 +13,14 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import extending, types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
 LANES = 64
-_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+#: For a loop that holds five vectors at once. Only AVX-512 has the registers for so many of the full width.
+NARROW_LANES = LANES if binding.get_host_cpu_features().get("avx512f") else 16
 _INT = ir.IntType(32)
 #: Callers leave out an intrinsic's first argument, which Numba's own annotations do not show
 intrinsic: Callable[[Any], Any] = extending.intrinsic
@@ -42,16 +43,19 @@ def vectors(n: int) -> np.ndarray:
 
 
 class _Lanes(types.Type):
-    pass
+    def __init__(self, count: int) -> None:
+        super().__init__(f"lanes{count}")
+        self.count = count
 
 
-_lanes = _Lanes("lanes")
+def _vector(lanes: _Lanes) -> Any:
+    return ir.VectorType(ir.FloatType(), lanes.count)
 
 
 @register_model(_Lanes)
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _VECTOR)
+        super().__init__(manager, numba_type, _vector(numba_type))
 
 
 def _address(context: Any, builder: Any, signature: Any, args: Any, checked: bool = True) -> Any:
@@ -63,18 +67,21 @@ def _address(context: Any, builder: Any, signature: Any, args: Any, checked: boo
     return cgutils.get_item_pointer(context, builder, kind, array, index, boundscheck=checked and context.enable_boundscheck)
 
 
-def _vector_address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    return builder.bitcast(_address(context, builder, signature, args), _VECTOR.as_pointer())
+def _vector_address(context: Any, builder: Any, signature: Any, args: Any, lanes: _Lanes) -> Any:
+    return builder.bitcast(_address(context, builder, signature, args), _vector(lanes).as_pointer())
 
 
-@intrinsic
-def load(_: Any, array: Any, row: Any) -> Any:
-    """``array[row]`` of a float32 array with 64 columns."""
+def _loader(lanes: _Lanes) -> Any:
+    @intrinsic
+    def load(_: Any, array: Any, row: Any) -> Any:
+        """``array[row]`` of a float32 array with a column for each lane."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_vector_address(context, builder, signature, args), typ=_VECTOR, align=4)
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.load(_vector_address(context, builder, signature, args, lanes), typ=_vector(lanes), align=4)
 
-    return _lanes(array, row), generate
+        return lanes(array, row), generate
+
+    return load
 
 
 @intrinsic
@@ -82,7 +89,7 @@ def store(_: Any, array: Any, row: Any, vector: Any) -> Any:
     """``array[row] = vector``."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], _vector_address(context, builder, signature, args), align=4)
+        builder.store(args[2], _vector_address(context, builder, signature, args, vector), align=4)
 
     return types.void(array, row, vector), generate
 
@@ -101,15 +108,24 @@ def prefetch(_: Any, array: Any, row: Any) -> Any:
     return types.void(array, row), generate
 
 
-@intrinsic
-def splat(_: Any, value: Any) -> Any:
-    """A vector of copies of one number."""
+def _splatter(lanes: _Lanes) -> Any:
+    @intrinsic
+    def splat(_: Any, value: Any) -> Any:
+        """A vector of copies of one number."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = builder.insert_element(_VECTOR(None), context.cast(builder, args[0], value, types.float32), _INT(0))
-        return builder.shuffle_vector(first, first, ir.VectorType(_INT, LANES)(None))
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            first = builder.insert_element(_vector(lanes)(None), context.cast(builder, args[0], value, types.float32), _INT(0))
+            return builder.shuffle_vector(first, first, ir.VectorType(_INT, lanes.count)(None))
 
-    return _lanes(value), generate
+        return lanes(value), generate
+
+    return splat
+
+
+load = _loader(_Lanes(LANES))
+splat = _splatter(_Lanes(LANES))
+load_narrow = _loader(_Lanes(NARROW_LANES))
+splat_narrow = _splatter(_Lanes(NARROW_LANES))
 
 
 @intrinsic
@@ -117,9 +133,10 @@ def where_positive(_: Any, gate: Any, vector: Any) -> Any:
     """``vector`` in the lanes where ``gate`` > 0, and 0 in the others."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.select(builder.fcmp_ordered(">", args[0], _VECTOR(None)), args[1], _VECTOR(None))
+        zeros = _vector(gate)(None)
+        return builder.select(builder.fcmp_ordered(">", args[0], zeros), args[1], zeros)
 
-    return _lanes(gate, vector), generate
+    return gate(gate, vector), generate
 
 
 @intrinsic
@@ -140,9 +157,11 @@ def _define(symbol: Callable[..., Any], instruction: str) -> None:
     @intrinsic
     def apply(_: Any, left: Any, right: Any) -> Any:
         # "contract" lets a product and a sum become one fused instruction.
-        return _lanes(left, right), lambda _, builder, __, args: getattr(builder, instruction)(*args, flags=["contract"])
+        return left(left, right), lambda _, builder, __, args: getattr(builder, instruction)(*args, flags=["contract"])
 
-    overload(symbol)(lambda left, right: (lambda left, right: apply(left, right)) if left == right == _lanes else None)
+    @overload(symbol)
+    def for_lanes(left, right):  # type: ignore[no-untyped-def]  # Numba wants the signatures equal
+        return (lambda left, right: apply(left, right)) if isinstance(left, _Lanes) and left == right else None
 
 
 _define(operator.add, "fadd")
