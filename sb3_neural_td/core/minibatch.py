@@ -25,8 +25,6 @@ BRIGHTEST = 10.0
 PASS_ROWS = 1024
 FEWEST_IMAGES = 16
 MOST_IMAGES = 256
-#: On a GPU a pass costs mostly its launches, so it takes as many images as fit in about so many pixels
-GPU_PIXELS = 2**24
 
 
 class TorchNetwork(Network):
@@ -110,16 +108,10 @@ class TorchNetwork(Network):
         images = tuple(self._tensor(stack[used]) for stack in inputs.images)
         return batch._replace(images=images, frames=self._tensor(frames), pixel_scales=self._tensor(inputs.pixel_scales))
 
-    def _pass_size(self, inputs: Inputs) -> int:
-        n_pixels = sum(stack[:1].size for stack in inputs.images)
-        if not n_pixels:
-            return PASS_ROWS
-        budget, most = (PIXELS, MOST_IMAGES) if self.live.is_cpu else (GPU_PIXELS, PASS_ROWS)
-        return min(max(budget // n_pixels, FEWEST_IMAGES), most)
-
     @th.no_grad()
     def outputs(self, inputs: Inputs, rows: np.ndarray) -> np.ndarray:
-        size = self._pass_size(inputs)
+        n_pixels = sum(stack[:1].size for stack in inputs.images)
+        size = min(max(PIXELS // n_pixels, FEWEST_IMAGES), MOST_IMAGES) if n_pixels else PASS_ROWS
         parts = [self(self._gather(inputs, rows[at : at + size])) for at in range(0, len(rows), size)]
         return th.cat(parts).cpu().numpy()
 
