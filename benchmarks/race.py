@@ -54,7 +54,8 @@ def main() -> None:
             results = [result(run, seed) for seed in SEEDS]
             curves = Curves.of(results)
             steps = np.mean([each["steps"] for each in results])
-            row(algorithm, run.env_id, seconds, LABELS[run.library], f"{round(steps, -2):,.0f}", f"{curves.final():,.0f}")
+            final = curves.per_seed()[:, -N_BINS // 5 :].mean()  # a slow agent may end no episode in the last fifth
+            row(algorithm, run.env_id, seconds, LABELS[run.library], f"{round(steps, -2):,.0f}", f"{final:,.0f}")
             times = (np.arange(N_BINS) + 0.5) * seconds / N_BINS
             axes.plot(times, curves.per_seed().T, color=COLORS[run.library], alpha=0.25, linewidth=0.8)
             axes.plot(times, curves.per_seed().mean(0), color=COLORS[run.library], label=LABELS[run.library])
