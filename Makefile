@@ -25,7 +25,7 @@ sabotage: .venv/installed
 	for part in learning averaging projection; do OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --sabotage=$$part || exit 1; done
 
 # The lower bounds of setup.cfg. For the compiled libraries, they are the first releases that support Python 3.14.
-OLDEST = torch==2.10.0 stable-baselines3==2.7.0 sb3-contrib==2.7.0 gymnasium==1.1.0 numba==0.63.0 numpy==2.3.2 scipy==1.16.1 joblib==1.4.0 \
+OLDEST = torch==2.10.0 stable-baselines3==2.7.0 sb3-contrib==2.7.0 gymnasium==1.1.0 numba==0.63.0 numpy==2.3.2 scipy==1.16.1 joblib==1.5.3 \
 	h5py==3.15.0 pandas==2.3.3 pyarrow==22.0.0 matplotlib==3.10.5
 
 test-oldest:

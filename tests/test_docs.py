@@ -63,6 +63,12 @@ def test_every_public_name_has_a_docstring():
     assert not missing, ", ".join(missing)
 
 
+def test_every_public_signature_can_be_read():
+    for cls in filter(inspect.isclass, PUBLIC.values()):
+        members = (getattr(cls, name) for name in own_members(cls))
+        assert all(isinstance(inspect.signature(member), inspect.Signature) for member in (cls, *filter(callable, members)))
+
+
 def test_every_public_name_is_in_the_api_reference():
     reference = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs" / "api").glob("*.rst"))
     listed = re.findall(r"^\.\. auto\w+:: (?:\w+\.)*(\w+)", reference, re.MULTILINE)

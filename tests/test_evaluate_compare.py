@@ -115,6 +115,7 @@ def test_the_lowest_can_rank_first(drop_losers):
     result = compare(policies, Lottery, n_episodes=40, lowest_first=True, drop_losers=drop_losers, seed=0)
     assert result.ranking[:2] == [1, 3] and result.contenders == [1] and result.best == 1
     assert set(result.dropped) == ({0, 2} if drop_losers else set())
+    assert result.to_dict()["lowest_first"] and "lowest first" in str(result)
 
 
 def test_mistakes_of_a_newcomer_are_named():

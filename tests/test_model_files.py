@@ -15,7 +15,6 @@ from stable_baselines3.common.save_util import load_from_zip_file
 from sb3_neural_td import DQN, PPO, SAC, TD3, NeuralTDCallback, NeuralTDPolicy, defaults
 from sb3_neural_td.storage.models import rebuild_policy
 from tests.test_drop_in import TwoGroups
-from tests.test_package import needs_numpy_2
 from tests.toys import guess, same
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -70,7 +69,6 @@ def assert_predicts(policy, name):
         assert values == pytest.approx(EXPECTED[name]["values"], rel=1e-4)
 
 
-@needs_numpy_2
 @routes
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_a_zip_of_format_2_predicts_as_it_did(name, route, monkeypatch):
@@ -78,7 +76,6 @@ def test_a_zip_of_format_2_predicts_as_it_did(name, route, monkeypatch):
     assert_predicts(route(ALGORITHMS[name], FIXTURES / f"format_2_{name}.zip"), name)
 
 
-@needs_numpy_2
 @routes
 @pytest.mark.parametrize("version", [1, 2])
 def test_an_older_dqn_gets_its_two_critics(version, route, monkeypatch):
@@ -90,7 +87,6 @@ def test_an_older_dqn_gets_its_two_critics(version, route, monkeypatch):
     assert policy.q_net(th.tensor(expected["observations"])).detach().ravel() == pytest.approx(scores[0], rel=1e-4)
 
 
-@needs_numpy_2
 def test_older_policy_files_and_the_callback_route(monkeypatch):
     change_defaults(monkeypatch)
     assert_predicts(NeuralTDPolicy.load(FIXTURES / "format_2_ppo_policy.pt"), "ppo")
@@ -100,7 +96,6 @@ def test_older_policy_files_and_the_callback_route(monkeypatch):
     assert sb3.PPO.load(FIXTURES / "format_1_images.zip").policy.critic.predict(image) == pytest.approx(-7.04545, rel=1e-4)
 
 
-@needs_numpy_2
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_an_older_model_learns_on(name, monkeypatch):
     change_defaults(monkeypatch)
@@ -113,7 +108,6 @@ def test_an_older_model_learns_on(name, monkeypatch):
     assert not any(th.equal(before[name], weights) for name, weights in model.policy.named_parameters() if "net" in name)
 
 
-@needs_numpy_2
 def test_an_older_zip_opens_with_a_policy_that_builds_its_own_optimizer():
     policy = PPO.load(FIXTURES / "format_2_ppo.zip", custom_objects={"policy_class": TwoGroups}).policy
     assert type(policy.optimizer) is th.optim.Adagrad and "lr_decay" in policy.optimizer.param_groups[0]
@@ -159,7 +153,6 @@ def test_only_a_new_model_takes_the_default_actor(tmp_path, monkeypatch):
     assert by_rebuilding(SAC, tmp_path / "new.zip").actor.net_arch == [5]
 
 
-@needs_numpy_2
 def test_a_running_model_takes_older_parameters_and_newer_ones_again():
     narrow = {"critic_kwargs": {"width": 16}}
     model = SAC("MlpPolicy", "Pendulum-v1", learning_starts=20, policy_kwargs=narrow, seed=0, **SMALL).learn(30)

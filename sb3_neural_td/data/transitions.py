@@ -227,7 +227,7 @@ class Transitions:
         *,
         terminated: Array,
         final_observations: Tree = None,
-    ) -> RolloutTransitions:
+    ) -> "RolloutTransitions":
         """
         Read the tensors or arrays of a rollout, as CleanRL's ``ppo.py`` stores them. They are copied.
 

@@ -91,12 +91,21 @@ class Comparison:
             {"name": str(name), **self[name].to_dict(), "minus_best": gap, "dropped": name in self.dropped}
             for name, gap in gaps.items()
         ]
-        return {"by": self.by.removeprefix(METRIC), "ranking": rows, "contenders": list(map(str, self.contenders))}
+        contenders = list(map(str, self.contenders))
+        return {
+            "by": self.by.removeprefix(METRIC),
+            "lowest_first": self.lowest_first,
+            "ranking": rows,
+            "contenders": contenders,
+        }
+
+    def _label(self) -> str:
+        return label(self.by) + ", lowest first" * self.lowest_first
 
     def __repr__(self) -> str:
         ranking = self.ranking
         best = self[ranking[0]]
-        table = [("Policy", label(self.by), "Minus the best", "" if best.episodes is None else "Episodes")]
+        table = [("Policy", self._label(), "Minus the best", "" if best.episodes is None else "Episodes")]
         for name in ranking:
             gap = "" if name == ranking[0] else describe(*self.difference(name, ranking[0]))
             episodes = "" if best.episodes is None else f"{self[name].n_episodes:,}"
@@ -120,4 +129,4 @@ class Comparison:
         """
         figures = [self[name].measure(self.by) for name in self.ranking]
         values = [figure.value for figure in figures]
-        return plots.ranking(list(map(str, self.ranking)), values, [figure.interval for figure in figures], label(self.by), ax)
+        return plots.ranking(list(map(str, self.ranking)), values, [figure.interval for figure in figures], self._label(), ax)
