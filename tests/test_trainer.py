@@ -87,12 +87,12 @@ def chain(n=600):
 
 
 @pytest.mark.learning
-@pytest.mark.parametrize(("given", "length", "value"), [(None, 1, 0.9 + 0.81), (3, 3, 0)])
+@pytest.mark.parametrize(("given", "length", "value"), [(None, 1, 0.5 + 0.9 + 0.81), (3, 3, 0.5)])
 def test_another_policys_rows_give_this_policys_values_unless_a_trace_is_given(given, length, value):
     trainer = small(action_space=LINE, n_steps=given)
     trainer.update(chain(), th.ones_like, n_new=400)
     assert trainer.trace_length == length
-    np.testing.assert_allclose(trainer.q_values([[-1.0]], th.zeros(1, 1)), value, atol=0.2)
+    np.testing.assert_allclose(trainer.q_values([[-1.0]], th.full((1, 1), 0.5)), value, atol=0.2)
 
 
 def torque_buffer(largest):
