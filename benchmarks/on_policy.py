@@ -28,7 +28,7 @@ N_ENVS = 8
 SEEDS = range(100, 105)
 #: No default has changed since ours was first run on these
 OUR_SEEDS = {"PPO": range(200, 205), "A2C": SEEDS}
-#: The control's settings are chosen on these, and its long runs use them
+#: The control's settings are chosen on these
 FIRST_SEEDS = SEEDS[:2]
 #: Stock's rollouts. PPO's has the 2,048 rows of its default, which with 8 envs would be 8 times longer and learn more slowly.
 STOCK_ROLLOUT = {"PPO": {"n_steps": 256}, "A2C": {}}
@@ -135,8 +135,8 @@ def long() -> None:
     panels = {}
     for env_id in LONG_TASKS:
         baseline, run = long_runs(env_id)
-        careful = baseline.curves(FIRST_SEEDS)
-        mine = run.curves(OUR_SEEDS["PPO"][:2])
+        careful = baseline.curves(SEEDS)
+        mine = run.curves(OUR_SEEDS["PPO"])
         ratio = mine.final() / careful.final()
         row(env_id, final_cell(careful), final_cell(mine), f"{ratio:.2f}", f"{counted_speed_up(careful, mine):.1f}")
         panels[env_id] = (LONG_STEPS, {"control": careful, "Neural TD": mine})
